@@ -1,0 +1,32 @@
+"""Moving between several reduced axes and one."""
+
+import math
+
+from torch import Tensor
+
+from .checks import Axes, check_flag
+
+
+def drop_axes(result: Tensor, axes: Axes, keepdim: bool) -> Tensor:
+    """Remove the reduced axes, which the core keeps with size 1."""
+    check_flag("keepdim", keepdim)
+    return result if keepdim else result.squeeze(axes)
+
+
+def reduced_shape(x: Tensor, axes: Axes) -> list[int]:
+    """The shape of `x` with size 1 along `axes`."""
+    return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+
+
+def span_axes(mask: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    """Expand `mask` to the size of `x` along `axes` only."""
+    return mask.expand([x.shape[axis] if axis in axes else -1 for axis in range(x.ndim)])
+
+
+def merge_axes(x: Tensor, axes: Axes) -> Tensor:
+    """Flatten `axes` into the first of them. The others stay, with size 1."""
+    if len(axes) == 1:
+        return x
+    shape = reduced_shape(x, axes)
+    shape[axes[0]] = math.prod([x.shape[axis] for axis in axes])
+    return x.movedim(axes, tuple(range(axes[0], axes[0] + len(axes)))).reshape(shape)

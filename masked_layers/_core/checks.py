@@ -1,0 +1,115 @@
+"""Checks on single arguments. Each error gives the rule, what was received and a likely fix."""
+
+import math
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from .runtime import is_free_to_read
+
+Dim = int | Sequence[int] | None
+Axes = tuple[int, ...]
+
+
+def check_tensor(name: str, value: object) -> None:
+    """Require a dense, real tensor."""
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, got {type(value).__name__}. "
+            f"Convert it with torch.as_tensor({name})."
+        )
+    if value.is_complex():
+        raise TypeError(
+            f"{name} must be real, got {value.dtype}. Use torch.view_as_real({name}) or .abs()."
+        )
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one. Densify it.")
+
+
+def check_values(name: str, x: Tensor, min_rank: int = 1) -> None:
+    """Require a tensor of at least `min_rank` axes."""
+    check_tensor(name, x)
+    if x.ndim < min_rank:
+        raise ValueError(
+            f"{name} must have rank {min_rank} or more, got shape {list(x.shape)}. "
+            "Add the missing axis with unsqueeze."
+        )
+
+
+def check_integers(name: str, value: Tensor) -> None:
+    """Require an integer tensor."""
+    check_tensor(name, value)
+    if value.is_floating_point() or value.dtype == torch.bool:
+        raise TypeError(f"{name} must have an integer dtype, got {value.dtype}. Use {name}.long().")
+
+
+def check_range(name: str, values: Tensor, stop: int, fix: str) -> None:
+    """Require integers in `[0, stop)`, where looking is free."""
+    if is_free_to_read(values) and values.numel():
+        for extreme in map(int, torch.aminmax(values)):
+            if not 0 <= extreme < stop:
+                raise ValueError(f"{name} must lie in [0, {stop - 1}], got {extreme}. {fix}")
+
+
+def check_non_negative(name: str, value: float) -> None:
+    """Require a finite number that is 0 or more."""
+    if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__} {value!r}.")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and non-negative, got {value}.")
+
+
+def check_size(name: str, value: int, least: int = 1) -> None:
+    """Require an integer of at least `least`."""
+    if not isinstance(value, (int, torch.SymInt, Integral)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__} {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+
+
+def check_flag(name: str, value: bool) -> None:
+    """Require a bool, which also catches an argument passed in the wrong position."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__} {value!r}.")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    """Require one of a few strings."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
+
+
+def check_dim(dim: Dim) -> Axes | None:
+    """Check what can be checked of `dim` without a tensor, and return it as a tuple."""
+    if dim is None:
+        return None
+    listed = dim if isinstance(dim, (list, tuple)) else (dim,)
+    for axis in listed:
+        if not isinstance(axis, (int, Integral)) or isinstance(axis, bool):
+            raise TypeError(
+                "dim must be an int, a list or tuple of ints, or None, "
+                f"got {type(axis).__name__}. Weights go by keyword: weights=..."
+            )
+    axes = tuple(int(axis) for axis in listed)
+    if not axes:
+        raise ValueError(f"dim must name at least one axis, got {dim}. For all axes use dim=None.")
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"dim must name distinct axes, got {dim}.")
+    return axes
+
+
+def resolve_dim(dim: Dim, rank: int) -> Axes:
+    """Turn `dim` into sorted axes that count from the front."""
+    if type(dim) is int and -rank <= dim < rank:
+        return (dim % rank,)
+    listed = check_dim(dim)
+    if listed is None:
+        return tuple(range(rank))
+    if not all(-rank <= axis < rank for axis in listed):
+        raise IndexError(f"dim must lie in [{-rank}, {rank - 1}] for x of rank {rank}, got {dim}.")
+    axes = tuple(axis for axis in range(rank) if axis in listed or axis - rank in listed)
+    if len(axes) < len(listed):
+        raise ValueError(f"dim must name distinct axes, got {dim} for x of rank {rank}.")
+    return axes

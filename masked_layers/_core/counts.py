@@ -1,0 +1,29 @@
+"""How much each slice includes: the denominator of every mean."""
+
+import torch
+from torch import Tensor
+
+from .blocks import Workspace, reduce_in_blocks
+from .checks import Axes
+from .runtime import is_free_to_read
+
+MIN_BLOCKED_ENTRIES = 2**14
+
+
+def total_weight(marks: Tensor, x: Tensor, axes: Axes, dtype: torch.dtype) -> Tensor:
+    """Sum a mask, or weights that are 0 where excluded, as if broadcast to `x`."""
+    if marks.dtype == torch.bool and is_free_to_read(marks) and marks.numel() > MIN_BLOCKED_ENTRIES:
+        # torch would first convert the whole mask, slowly.
+        space = Workspace(dtype)
+        total = reduce_in_blocks(lambda part: space.gate(part).sum(axes, True), axes, marks)
+    else:
+        total = marks.sum(axes, True, dtype=dtype)
+    for axis in axes:
+        if marks.shape[axis] == 1:
+            total = total * x.shape[axis]
+    return total
+
+
+def has_any(mask: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    """Whether each slice includes anything."""
+    return total_weight(mask, x, axes, torch.float32) > 0
