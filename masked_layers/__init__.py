@@ -1,0 +1,76 @@
+"""Masked reductions, pooling, norms and losses that depend on the included entries only."""
+
+from . import tensor_utils
+from ._audit.audit import assert_padding_invariant, audit_padding
+from ._audit.report import PaddingReport
+from ._functional.masks import lengths_to_mask, pair_mask
+from ._functional.order import masked_amax, masked_amin, masked_argmax, masked_argmin, masked_median
+from ._functional.packing import fill_padding, repad, unpad
+from ._functional.patterns import masked_reduce
+from ._functional.pooling import masked_pool
+from ._functional.reductions import masked_mean, masked_reductions, masked_sum
+from ._functional.segments import masked_segment_pool
+from ._functional.softmax import masked_log_softmax, masked_logsumexp, masked_softmax
+from ._functional.statistics import masked_center, masked_standardize, masked_std, masked_var
+from ._losses.averaging import GradientAverager, window_scales
+from ._losses.cross_entropy import masked_cross_entropy, masked_linear_cross_entropy
+from ._losses.elementwise import (
+    masked_binary_cross_entropy_with_logits,
+    masked_huber_loss,
+    masked_l1_loss,
+    masked_mse_loss,
+)
+from ._losses.tally import Tally, average_loss
+from ._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
+from ._nn.pooling import MaskedAttentionPool, MaskedPool
+from ._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GradientAverager",
+    "MaskedAttentionPool",
+    "MaskedBatchNorm",
+    "MaskedGroupNorm",
+    "MaskedInstanceNorm",
+    "MaskedMean",
+    "MaskedPool",
+    "MaskedReduce",
+    "MaskedSum",
+    "PaddingReport",
+    "Tally",
+    "assert_padding_invariant",
+    "audit_padding",
+    "average_loss",
+    "fill_padding",
+    "lengths_to_mask",
+    "masked_amax",
+    "masked_amin",
+    "masked_argmax",
+    "masked_argmin",
+    "masked_binary_cross_entropy_with_logits",
+    "masked_center",
+    "masked_cross_entropy",
+    "masked_huber_loss",
+    "masked_l1_loss",
+    "masked_linear_cross_entropy",
+    "masked_log_softmax",
+    "masked_logsumexp",
+    "masked_mean",
+    "masked_median",
+    "masked_mse_loss",
+    "masked_pool",
+    "masked_reduce",
+    "masked_reductions",
+    "masked_segment_pool",
+    "masked_softmax",
+    "masked_standardize",
+    "masked_std",
+    "masked_sum",
+    "masked_var",
+    "pair_mask",
+    "repad",
+    "tensor_utils",
+    "unpad",
+    "window_scales",
+]

@@ -1,0 +1,1 @@
+"""Finding where padding leaks in any model."""

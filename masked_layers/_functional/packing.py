@@ -1,0 +1,121 @@
+"""Select, scatter and fill, all with true meaning included."""
+
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .._core.alignment import as_bool, check_device, fits, from_left, from_right
+from .._core.checks import check_values
+from .._core.runtime import is_free_to_read
+from .._core.select import keep
+
+
+def _check_fill(value: Tensor | float, x: Tensor) -> Tensor | float:
+    """Return `value` as a number that `x`'s dtype can hold, or as a tensor beside `x`."""
+    if isinstance(value, Tensor):
+        return value.to(x.device)
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"value must be a number or a tensor, got {type(value).__name__}.")
+    if x.is_floating_point():
+        holds = not torch.finfo(x.dtype).max < abs(value) < torch.inf
+    elif x.dtype == torch.bool:
+        holds = value in (0, 1)
+    else:
+        holds = torch.iinfo(x.dtype).min <= value <= torch.iinfo(x.dtype).max and value % 1 == 0
+    if not holds:
+        raise ValueError(f"value must fit {x.dtype}, got {value}. Convert the tensor first.")
+    return value
+
+
+def fill_padding(x: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
+    """A copy of `x` with `value` at the excluded positions.
+
+    Use it on inputs before they enter a model: no later mask can repair the NaN gradient that a
+    weight gets from a NaN input.
+
+    Args:
+        x: Values of any dtype.
+        mask: Over the leading axes of `x`. An axis may have size 1.
+        value: A number, or a tensor that broadcasts to `x`, such as a learned vector.
+
+    Example:
+        >>> fill_padding(torch.tensor([2.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
+        tensor([2., 4., 0.])
+    """
+    check_values("x", x)
+    value = _check_fill(value, x)
+    if isinstance(value, Tensor):
+        value = from_right("value", value, x)
+    return keep(x, from_left("mask", as_bool(mask), x), value)
+
+
+def unpad(x: Tensor, mask: Tensor) -> Tensor:
+    """The included entries, packed along one axis in order: `x[mask]`.
+
+    The result's shape depends on the data, so an accelerator waits, and `vmap` over the mask and
+    the meta device do not work.
+
+    Args:
+        x: `[*, ...]`.
+        mask: `[*]`, over the leading axes of `x`. An axis may have size 1.
+
+    Returns:
+        `[count, ...]`. With a mask of `x`'s rank this is `torch.masked_select`.
+
+    Example:
+        >>> unpad(torch.tensor([[1, 2], [3, 0]]), torch.tensor([[1, 1], [1, 0]]))
+        tensor([1, 2, 3])
+    """
+    check_values("x", x)
+    mask = as_bool(mask)
+    from_left("mask", mask, x)
+    mask = mask.expand(x.shape[: mask.ndim])
+    if 0 < mask.ndim < x.ndim and x.is_contiguous():  # copies whole rows, unlike indexing
+        return x.flatten(0, mask.ndim - 1).index_select(0, mask.flatten().nonzero().squeeze(1))
+    return x[mask]
+
+
+def repad(values: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
+    """Scatter packed `values` back to the included positions: the inverse of `unpad`.
+
+    Args:
+        values: `[count, ...]`, one row for each included position.
+        mask: `[*]`.
+        value: What excluded positions get: a number, or a tensor that broadcasts to the result.
+            A tensor of the result's full rank also gives the size of axes where `mask` has 1,
+            so `repad(values, mask, x)` is `x.masked_scatter(mask, values)`.
+
+    Returns:
+        `[*, ...]`.
+
+    Example:
+        >>> repad(torch.tensor([1, 2, 3]), torch.tensor([[1, 1], [1, 0]]), value=-1)
+        tensor([[ 1,  2],
+                [ 3, -1]])
+    """
+    check_values("values", values)
+    mask = as_bool(mask)
+    check_device("mask", mask, values)
+    value = _check_fill(value, values)
+    row_shape = values.shape[1:]
+    if isinstance(value, Tensor) and value.ndim == mask.ndim + len(row_shape):
+        leading = value.shape[: mask.ndim]
+        mask = mask.expand(leading) if fits(mask.shape, leading) else mask
+    flat = mask.reshape(-1)
+    if is_free_to_read(flat):
+        rows = flat.nonzero().squeeze(1)
+        if len(rows) != len(values):
+            raise ValueError(
+                f"values must have one row for each included position, got {len(values)} rows "
+                f"for {len(rows)} positions. If unpad broadcast the mask, expand it here too."
+            )
+        if not isinstance(value, Tensor):
+            padded = values.new_full((len(flat), *row_shape), value).index_put_((rows,), values)
+            return padded.view(mask.shape + row_shape)
+    # Excluded positions read a spare first row, so no shape depends on the data.
+    spare = torch.nn.functional.pad(values, [0, 0] * len(row_shape) + [1, 0])
+    padded = spare.index_select(0, flat.cumsum(0) * flat).reshape(mask.shape + row_shape)
+    if isinstance(value, Tensor):
+        value = from_right("value", value, padded)
+    return keep(padded, from_left("mask", mask, padded), value)

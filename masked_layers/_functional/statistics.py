@@ -1,0 +1,115 @@
+"""Variance, and centring and scaling by it."""
+
+import torch
+from torch import Tensor
+
+from .._core.alignment import align_for_dim
+from .._core.axes import drop_axes
+from .._core.checks import Dim, check_non_negative
+from .._core.dtypes import cast, float_dtype
+from .._core.portable import spread
+from .._core.reduce import correct_variance, estimate_mean, safe_sqrt, variance
+from .._core.select import keep
+
+
+def _wide_variance(
+    x: Tensor, mask: Tensor, dim: Dim, keepdim: bool, weights: Tensor | None, correction: float
+) -> Tensor:
+    check_non_negative("correction", correction)
+    mask, weights, axes = align_for_dim(x, mask, weights, dim)
+    return drop_axes(variance(x, mask, weights, axes, correction), axes, keepdim)
+
+
+def masked_var(
+    x: Tensor,
+    mask: Tensor,
+    dim: Dim = -1,
+    keepdim: bool = False,
+    *,
+    weights: Tensor | None = None,
+    correction: float = 1,
+) -> Tensor:
+    """The variance of the included entries.
+
+    It is `Σ w·(x - mean)² / (D - correction · Σ w² / D)` with `D = Σ w`, as in
+    `torch.cov(aweights=)`. Without weights the denominator is `n - correction`.
+
+    Args:
+        x, mask, dim, keepdim, weights: As in `masked_reductions`.
+        correction: 1 for the sample variance, 0 for the population's.
+
+    Returns:
+        A tensor of `x`'s dtype: 0, with zero gradients, where there are too few entries.
+
+    Example:
+        >>> masked_var(torch.tensor([2.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
+        tensor(2.)
+    """
+    return cast(_wide_variance(x, mask, dim, keepdim, weights, correction), float_dtype(x))
+
+
+def masked_std(
+    x: Tensor,
+    mask: Tensor,
+    dim: Dim = -1,
+    keepdim: bool = False,
+    *,
+    weights: Tensor | None = None,
+    correction: float = 1,
+) -> Tensor:
+    """The square root of `masked_var`. Where the spread is 0, so is the gradient.
+
+    Example:
+        >>> masked_std(torch.tensor([2.0, 4.0, 9.0]), torch.tensor([1, 1, 0]), correction=0)
+        tensor(1.)
+    """
+    wide = _wide_variance(x, mask, dim, keepdim, weights, correction)
+    return cast(safe_sqrt(wide), float_dtype(x))
+
+
+def masked_center(
+    x: Tensor, mask: Tensor, dim: Dim = -1, *, weights: Tensor | None = None
+) -> Tensor:
+    """`x` minus the exact mean of the included entries, and 0 at excluded positions.
+
+    The arguments are those of `masked_reductions`.
+
+    Example:
+        >>> masked_center(torch.tensor([10.0, 14.0, 0.0]), torch.tensor([1, 1, 0]))
+        tensor([-2.,  2.,  0.])
+    """
+    mask, weights, axes = align_for_dim(x, mask, weights, dim)
+    centred = spread(x, mask, weights, axes, estimate_mean(x, mask, weights, axes))
+    return cast(keep(centred.deviations - centred.offset, mask, reuse=True), float_dtype(x))
+
+
+def masked_standardize(
+    x: Tensor,
+    mask: Tensor,
+    dim: Dim = -1,
+    *,
+    weights: Tensor | None = None,
+    correction: float = 1,
+    eps: float = 1e-8,
+) -> Tensor:
+    """`(x - mean) / sqrt(var + eps)` over the included entries, and 0 at excluded positions.
+
+    Args:
+        x, mask, dim, weights, correction: As in `masked_var`.
+        eps: Added to the variance. With `correction=0, eps=1e-5` this is layer normalisation.
+
+    Returns:
+        A tensor of `x`'s shape and dtype. A slice with no spread gives zeros.
+
+    Example:
+        >>> masked_standardize(torch.tensor([1.0, 3.0, 5.0, 99.0]), torch.tensor([1, 1, 1, 0]))
+        tensor([-1.,  0.,  1.,  0.])
+    """
+    check_non_negative("correction", correction)
+    check_non_negative("eps", eps)
+    mask, weights, axes = align_for_dim(x, mask, weights, dim)
+    centred = spread(x, mask, weights, axes, estimate_mean(x, mask, weights, axes))
+    var = correct_variance(centred.variance(), x, mask, weights, axes, correction) + eps
+    scale = torch.where(var == 0, torch.inf, var).rsqrt()
+    scaled = torch.addcmul(-centred.offset * scale, centred.deviations, scale)
+    return cast(keep(scaled, mask, reuse=True), float_dtype(x))

@@ -1,0 +1,1 @@
+"""Tallies, the masked losses, and averaging over micro-batches and ranks."""

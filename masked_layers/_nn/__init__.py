@@ -1,0 +1,1 @@
+"""The layers: thin shells that hold options and state."""

@@ -1,0 +1,288 @@
+"""Norm layers with the arguments and state of their `torch.nn` twins."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.checks import check_flag, check_non_negative, check_size
+from .._core.collectives import ProcessGroup, world_size
+from .._core.counts import total_weight
+from .._core.dtypes import cast, float_dtype
+from .._core.reduce import estimate_mean
+from .._functional.normalization import (
+    Moments,
+    align_channels_first,
+    global_moments,
+    local_moments,
+    normalise,
+    stored_moments,
+)
+
+Device = torch.device | str | None
+
+
+class _AffineNorm(nn.Module):
+    """A per-channel weight and bias after normalising.
+
+    It derives from no norm of torch's, so `convert_sync_batchnorm` does not swap it for a layer
+    that takes no mask.
+    """
+
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        channels: int,
+        eps: float,
+        affine: bool,
+        bias: bool,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        check_non_negative("eps", eps)
+        check_flag("affine", affine)
+        check_flag("bias", bias)
+        self.eps, self.affine = eps, affine
+        ones = torch.ones(channels, device=device, dtype=dtype)
+        self.register_parameter("weight", nn.Parameter(ones) if affine else None)
+        self.register_parameter("bias", nn.Parameter(ones * 0) if affine and bias else None)
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _normalise(self, moments: Moments, mask: Tensor, channel_shape: tuple[int, ...]) -> Tensor:
+        shape = channel_shape + (1,) * (mask.ndim - 1 - len(channel_shape))
+        weight = None if self.weight is None else self.weight.view(shape)
+        bias = None if self.bias is None else self.bias.view(shape)
+        return normalise(moments, mask, self.eps, weight, bias)
+
+
+class _RunningNorm(_AffineNorm):
+    """Adds running statistics."""
+
+    _version = 2  # as torch's layers, whose version 1 had no num_batches_tracked
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float,
+        momentum: float | None,
+        affine: bool,
+        track_running_stats: bool,
+        device: Device,
+        dtype: torch.dtype | None,
+        bias: bool,
+    ) -> None:
+        check_size("num_features", num_features)
+        check_flag("track_running_stats", track_running_stats)
+        if momentum is not None:
+            check_non_negative("momentum", momentum)
+            if momentum > 1:
+                raise ValueError(f"momentum must lie in [0, 1] or be None, got {momentum}.")
+        super().__init__(num_features, eps, affine, bias, device, dtype)
+        self.num_features, self.momentum = num_features, momentum
+        self.track_running_stats = track_running_stats
+        buffers = {
+            "running_mean": torch.zeros(num_features, device=device, dtype=dtype),
+            "running_var": torch.ones(num_features, device=device, dtype=dtype),
+            "num_batches_tracked": torch.zeros((), device=device, dtype=torch.int64),
+        }
+        for name, start in buffers.items():
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+            self.num_batches_tracked.zero_()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_running_stats()
+
+    def _track(self, mean: Tensor, variance: Tensor, counts: Tensor, rate: Tensor | float) -> None:
+        """Move the running statistics toward these, if `counts` is true."""
+        for running, batch in ((self.running_mean, mean), (self.running_var, variance)):
+            moved = running * (1 - rate) + batch.detach().flatten() * rate
+            running.copy_(torch.where(counts, moved, running))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        if self.track_running_stats and metadata.get("version", 1) < 2:
+            own = self.num_batches_tracked
+            state_dict.setdefault(
+                f"{prefix}num_batches_tracked", torch.tensor(0) if own.is_meta else own
+            )
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, "
+            f"affine={self.affine}, track_running_stats={self.track_running_stats}"
+        )
+
+
+def _unbiased(variance: Tensor, count: Tensor) -> Tensor:
+    return variance * count / (count - 1).clamp_min(1)
+
+
+class MaskedBatchNorm(_RunningNorm):
+    """Batch norm over the included positions: `layer(x, mask)` for `[N, C, *]` and `[N, *]`.
+
+    It has the arguments and state dict of `nn.BatchNorm1d`, `2d` and `3d`. Excluded positions
+    come out as 0. A batch with fewer than two included positions leaves the running statistics
+    and `num_batches_tracked` alone.
+
+    Args:
+        sync: Whether training takes its statistics over all ranks, each weighed by its count.
+            Every rank must then run forward and backward, even with nothing included.
+        process_group: The ranks to synchronise. None means all.
+
+    Example:
+        >>> x, mask = torch.tensor([[[2.0, 4.0, 0.0, 0.0]]]), torch.tensor([[1, 1, 0, 0]])
+        >>> MaskedBatchNorm(1)(x, mask).detach()
+        tensor([[[-1.0000,  1.0000,  0.0000,  0.0000]]])
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        sync: bool = False,
+        process_group: ProcessGroup = None,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
+        )
+        check_flag("sync", sync)
+        if process_group is not None and not sync:
+            raise ValueError("process_group has no effect with sync=False. Pass sync=True too.")
+        self.sync, self.process_group = sync, process_group
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        mask = align_channels_first(x, mask, self.num_features, min_rank=2)
+        axes = (0, *range(2, x.ndim))
+        if not self.training and self.running_mean is not None:
+            moments = stored_moments(x, mask, self.running_mean, self.running_var)
+        elif self.training and self.sync and world_size(self.process_group) > 1:
+            moments, count = global_moments(x, mask, axes, self.process_group)
+            self._update(moments, count.flatten()[0])
+        else:
+            moments = local_moments(x, mask, axes)
+            self._update(moments, total_weight(mask, x, axes, moments.variance.dtype).squeeze())
+        return cast(self._normalise(moments, mask, (-1,)), float_dtype(x))
+
+    def _update(self, moments: Moments, count: Tensor) -> None:
+        if not (self.training and self.track_running_stats):
+            return
+        counts = count > 1
+        self.num_batches_tracked.add_(counts.long())
+        batches = self.num_batches_tracked.to(count.dtype).clamp_min(1)
+        rate = 1 / batches if self.momentum is None else self.momentum
+        mean = moments.estimate + moments.offset
+        self._track(mean, _unbiased(moments.variance, count), counts, rate)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, sync={self.sync}"
+
+
+class MaskedInstanceNorm(_RunningNorm):
+    """Instance norm over the included positions: `layer(x, mask)` for `[N, C, *]` and `[N, *]`.
+
+    It has the arguments and state dict of `nn.InstanceNorm1d`, `2d` and `3d`. Excluded positions
+    come out as 0. Running statistics average the samples with two or more included positions.
+
+    Example:
+        >>> x, mask = torch.tensor([[[2.0, 4.0, 0.0]]]), torch.tensor([[1, 1, 0]])
+        >>> MaskedInstanceNorm(1)(x, mask)
+        tensor([[[-1.0000,  1.0000,  0.0000]]])
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
+        )
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        mask = align_channels_first(x, mask, self.num_features, min_rank=3)
+        axes = tuple(range(2, x.ndim))
+        if self.track_running_stats and not self.training:
+            moments = stored_moments(x, mask, self.running_mean, self.running_var)
+        else:
+            moments = local_moments(x, mask, axes)
+            if self.track_running_stats and self.momentum:  # torch reads None as 0 here
+                count = total_weight(mask, x, axes, moments.variance.dtype)
+                counts = count > 1
+                mean = estimate_mean(moments.estimate + moments.offset, counts, None, (0,))
+                variance = estimate_mean(_unbiased(moments.variance, count), counts, None, (0,))
+                self._track(mean, variance, counts.expand_as(moments.variance).any(), self.momentum)
+        return cast(self._normalise(moments, mask, (-1,)), float_dtype(x))
+
+
+class MaskedGroupNorm(_AffineNorm):
+    """Group norm over the included positions: `layer(x, mask)` for `[N, C, *]` and `[N, *]`.
+
+    It has the arguments and state dict of `nn.GroupNorm`. Excluded positions come out as 0.
+
+    Example:
+        >>> x, mask = torch.tensor([[[2.0, 4.0, 0.0]]]), torch.tensor([[1, 1, 0]])
+        >>> MaskedGroupNorm(1, 1)(x, mask).detach()
+        tensor([[[-1.0000,  1.0000,  0.0000]]])
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        check_size("num_groups", num_groups)
+        check_size("num_channels", num_channels)
+        if num_channels % num_groups:
+            raise ValueError(
+                f"num_groups must divide num_channels, got {num_groups} and {num_channels}."
+            )
+        super().__init__(num_channels, eps, affine, bias, device, dtype)
+        self.num_groups, self.num_channels = num_groups, num_channels
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        mask = align_channels_first(x, mask, self.num_channels, min_rank=2).unsqueeze(1)
+        groups = (self.num_groups, self.num_channels // self.num_groups)
+        moments = local_moments(x.unflatten(1, groups), mask, tuple(range(2, mask.ndim)))
+        return cast(self._normalise(moments, mask, groups).flatten(1, 2), float_dtype(x))
+
+    def extra_repr(self) -> str:
+        return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"

@@ -1,0 +1,99 @@
+"""Pooling layers."""
+
+import torch
+from torch import Tensor, nn
+
+from .._core.alignment import align, from_left
+from .._core.checks import check_flag, check_size, check_values
+from .._core.dtypes import cast, float_dtype, work_dtype
+from .._core.reduce import safe_sqrt, variance, weighted_sum
+from .._core.select import keep
+from .._functional.pooling import Mode, check_modes, concatenate, masked_pool
+from .._functional.softmax import normalise
+
+_MAX_SCORER_WIDTH = 128
+
+
+class MaskedPool(nn.Module):
+    """`masked_pool` as a layer, called as `layer(x, mask, weights=None)`.
+
+    Example:
+        >>> MaskedPool(["mean", "max"])(torch.ones(2, 5, 8), lengths_to_mask([5, 3])).shape
+        torch.Size([2, 16])
+    """
+
+    def __init__(self, mode: Mode = "mean") -> None:
+        super().__init__()
+        modes = check_modes(mode)
+        self.mode = mode if isinstance(mode, str) else modes
+
+    def forward(self, x: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
+        return masked_pool(x, mask, self.mode, weights=weights)
+
+    def extra_repr(self) -> str:
+        return f"mode={self.mode!r}"
+
+
+class MaskedAttentionPool(nn.Module):
+    """A learned weighted mean: `layer(x, mask)` pools `[*, L, C]` with a mask `[*, L]`.
+
+    Each position gets one score for each head, `score(tanh(hidden(x)))`, where `hidden` has
+    `min(features, 128)` outputs. A softmax over the included positions turns the scores into
+    weights, and each head pools its own `features / heads` channels.
+
+    Args:
+        features: `C`.
+        heads: A divisor of `features`.
+        std: Whether to append the weighted standard deviation, uncorrected, which makes this
+            attentive statistics pooling.
+
+    Returns:
+        `[*, C]`, or `[*, 2C]` with `std`. An empty sequence gives zeros.
+
+    Example:
+        >>> pool = MaskedAttentionPool(8, heads=2, std=True)
+        >>> pool(torch.ones(2, 5, 8), lengths_to_mask([5, 3])).shape
+        torch.Size([2, 16])
+    """
+
+    def __init__(
+        self,
+        features: int,
+        heads: int = 1,
+        *,
+        std: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_size("features", features)
+        check_size("heads", heads)
+        check_flag("std", std)
+        if features % heads:
+            raise ValueError(f"heads must divide features, got heads={heads}, features={features}.")
+        self.features, self.heads, self.std = features, heads, std
+        width = min(features, _MAX_SCORER_WIDTH)
+        self.hidden = nn.Linear(features, width, device=device, dtype=dtype)
+        # A bias would shift all scores alike, which the softmax ignores.
+        self.score = nn.Linear(width, heads, bias=False, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        check_values("x", x, min_rank=2)
+        mask, _ = align(from_left, x, mask)
+        if x.shape[-1] != self.features or mask.shape[-1] != 1:
+            raise ValueError(
+                f"x must be [*, L, {self.features}] and mask [*, L], got x of shape "
+                f"{list(x.shape)} and a mask lined up as {list(mask.shape)}."
+            )
+        axes, work = (x.ndim - 2,), work_dtype(x)
+        clean = cast(keep(x, mask), self.hidden.weight.dtype)
+        scores = cast(self.score(self.hidden(clean).tanh()), work)
+        attention = normalise(scores, mask, axes, log=False).unsqueeze(-1)
+        by_head, mask = x.unflatten(-1, (self.heads, -1)), mask.unsqueeze(-1)
+        pooled = [weighted_sum(by_head, mask, attention, axes, work)]
+        if self.std:
+            pooled.append(safe_sqrt(variance(by_head, mask, attention, axes, correction=0)))
+        return cast(concatenate([part.flatten(-3) for part in pooled]), float_dtype(x))
+
+    def extra_repr(self) -> str:
+        return f"{self.features}, heads={self.heads}, std={self.std}"
