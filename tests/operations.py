@@ -1,0 +1,436 @@
+"""Every public operation in one form, each with an oracle that runs torch on the unpadded data.
+
+An operation maps `x` [B, L, C] and a mask [B, L], and perhaps weights [B, L], to one tensor.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import masked_layers as ml
+
+CHANNELS = 4
+
+
+@dataclass
+class Operation:
+    name: str  # the public name, then perhaps a variant after a colon
+    call: Callable  # (x, mask, weights, layer)
+    oracle: Callable  # the same, in float64 with a bool mask and weights that are never None
+    layer: Callable | None = None
+    weighted: bool = False
+    result: str = "float"  # or "same" as x, "sum", "index", "loss", "bool"
+    empty: float = 0
+    per_position: bool = False
+
+    def build(self, device="cpu", dtype=torch.float64):
+        return Bound(self).to(device, dtype)
+
+
+class Bound(nn.Module):
+    def __init__(self, operation):
+        super().__init__()
+        self.call, self.layer = operation.call, operation.layer and operation.layer()
+        generator = torch.Generator().manual_seed(1)
+        for parameter in self.parameters():  # eighths, which every dtype holds exactly
+            parameter.data = torch.randint(1, 9, parameter.shape, generator=generator) / 8
+
+    def forward(self, x, mask, weights=None):
+        return self.call(x, mask, weights, self.layer)
+
+
+def per_row(function, empty=0.0):
+    def oracle(x, mask, weights, layer):
+        like = function(x.new_ones(3, x.shape[-1]), x.new_ones(3, 1), layer)
+        return torch.stack(
+            [
+                function(row[m], w[m, None], layer) if m.any() else torch.full_like(like, empty)
+                for row, m, w in zip(x, mask, weights, strict=True)
+            ]
+        )
+
+    return oracle
+
+
+def scattered(packed, mask, fill=0.0):
+    return packed.new_full(mask.shape + packed.shape[1:], fill).index_put((mask,), packed)
+
+
+def per_position(function, fill=0.0):
+    def oracle(x, mask, weights, layer):
+        rows = [(row[m], w[m, None]) for row, m, w in zip(x, mask, weights, strict=True) if m.any()]
+        return scattered(torch.cat([function(*row, layer) for row in rows]), mask, fill)
+
+    return oracle
+
+
+def column(tensor):
+    return None if tensor is None else tensor[..., None]
+
+
+def along_length(function, **options):
+    def call(x, mask, weights, layer):
+        given = {} if weights is None else {"weights": column(weights)}
+        return function(x, column(mask), 1, **given, **options)
+
+    return call
+
+
+def mean(v, w, _=None, eps=0.0):
+    return (v * w).sum(0) / (w.sum() + eps)
+
+
+def variance(v, w, _=None, correction=1):
+    if len(v) == 1:
+        return v[0] * 0
+    return torch.cov(v.T, aweights=w[:, 0], correction=correction).diagonal()
+
+
+def deviation(v, w, _=None, correction=1):
+    return variance(v, w, correction=correction).sqrt() if len(v) > 1 else v[0] * 0
+
+
+def places(v):
+    return torch.arange(1, len(v) + 1, device=v.device)[:, None]
+
+
+POOLS = {
+    "mean": mean,
+    "sum": lambda v, w, _=None: (v * w).sum(0),
+    "std": deviation,
+    "mean_sqrt_len": lambda v, w, _=None: (v * w).sum(0) / w.sum().sqrt(),
+    "position_weighted": lambda v, w, _=None: mean(v, w * places(v)),
+    "max": lambda v, w, _=None: v.amax(0),
+    "min": lambda v, w, _=None: v.amin(0),
+    "first": lambda v, w, _=None: v[0],
+    "last": lambda v, w, _=None: v[-1],
+}
+SELECTING_MODES = ("max", "min", "first", "last")
+
+
+def pool_options(mode):
+    result = "same" if mode in SELECTING_MODES else "sum" if mode == "sum" else "float"
+    return {"weighted": mode not in SELECTING_MODES, "result": result}
+
+
+def pool(mode):
+    def call(x, mask, weights, _):
+        return ml.masked_pool(x, mask, mode, weights=weights)
+
+    return Operation(f"masked_pool:{mode}", call, per_row(POOLS[mode]), **pool_options(mode))
+
+
+def segment_pool(mode):
+    """Included positions go to segments 0 and 1 in turn, and segment 2 stays empty."""
+
+    def call(x, mask, weights, _):
+        included = (mask != 0).expand(-1, x.shape[1]) if mask.shape[1] == 1 else mask != 0
+        index = torch.where(included, (included.cumsum(-1) + 1) % 2, -99)
+        return ml.masked_segment_pool(x, mask, index, 3, mode, weights=weights)
+
+    def segments(v, w, _):
+        pooled = [POOLS[mode](v[s::2], w[s::2]) if len(v) > s else v[0] * 0 for s in (0, 1)]
+        return torch.stack([*pooled, v[0] * 0])
+
+    return Operation(f"masked_segment_pool:{mode}", call, per_row(segments), **pool_options(mode))
+
+
+def locate(pick):
+    def oracle(x, mask, *_):
+        none = torch.full((x.shape[-1],), -1, device=x.device)
+        rows = zip(x, mask, strict=True)
+        return torch.stack(
+            [m.nonzero()[pick(row[m], 0), 0] if m.any() else none for row, m in rows]
+        )
+
+    return oracle
+
+
+def attention(v, _, layer):
+    scores = layer.score(layer.hidden(v).tanh()).softmax(0)
+    heads = list(zip(v.chunk(2, 1), scores.split(1, 1), strict=True))
+    means = [mean(*head) for head in heads]
+    spreads = [deviation(*head, correction=0) for head in heads] if layer.std else []
+    return torch.cat(means + spreads)
+
+
+def channels_first(x, mask, _, layer):
+    return layer(x.mT, mask).mT
+
+
+def batch_norm(x, mask, _, layer):
+    running = (None, None) if layer.training else (layer.running_mean, layer.running_var)
+    return scattered(
+        F.batch_norm(x[mask], *running, layer.weight, layer.bias, layer.training), mask
+    )
+
+
+def group_norm(groups):
+    def normalise(v, _, layer):
+        return torch.group_norm(v.T[None], groups, layer.weight, layer.bias)[0].T
+
+    return per_position(normalise)
+
+
+def average(losses, weights, mask, how):
+    """`losses` and `weights` are packed, [count, K] and [count, 1]."""
+    weights, sizes = weights.expand_as(losses), [n for n in mask.sum(1).tolist() if n]
+    if how == "token":
+        return (losses * weights).sum() / weights.sum()
+    rows = zip((losses * weights).split(sizes), weights.split(sizes), strict=True)
+    return sum(v.sum() / (w.sum() if how == "sequence" else 1) for v, w in rows) / len(sizes)
+
+
+def averaged(how):
+    return Operation(
+        f"average_loss:{how}",
+        lambda x, m, w, _: ml.average_loss(x, m, weights=w, average=how),
+        lambda x, m, w, _: average(x[m], w[m, None], m, how),
+        weighted=True,
+        result="loss",
+    )
+
+
+def elementwise(name, twin, how="token"):
+    """The target is a part of `x`, so it holds garbage in the padding too."""
+
+    def call(x, mask, weights, _):
+        return getattr(ml, name)(x[..., :2], x[..., 2:], mask, weights=weights, average=how)
+
+    def oracle(x, mask, weights, _):
+        losses = twin(x[mask][:, :2], x[mask][:, 2:], reduction="none")
+        return average(losses, weights[mask, None], mask, how)
+
+    return Operation(name, call, oracle, weighted=True, result="loss")
+
+
+def labels(x, mask):
+    return torch.where(mask != 0, (x[..., 0] > 0).long() + (x[..., 1] > 0).long(), 777)
+
+
+def cross_entropy(x, mask, weights, layer):
+    logits = x[mask] if layer is None else layer(x[mask])
+    losses = F.cross_entropy(logits, labels(x, mask)[mask], reduction="none")
+    return average(losses[:, None], weights[mask, None], mask, "token")
+
+
+def linear_cross_entropy(x, mask, weights, layer):
+    head, bias = layer.weight, layer.bias
+    hidden = x if x.is_floating_point() else x.to(head.dtype)
+    return ml.masked_linear_cross_entropy(
+        hidden, head, labels(x, mask), mask, bias=bias, weights=weights
+    )
+
+
+def repadded(x, mask, *_):
+    return ml.repad(ml.unpad(x, mask), mask)
+
+
+def masked_by_ones(x, mask, *_):
+    return scattered(x[mask], mask)
+
+
+def standardize(v, w, _):
+    return (v - mean(v, w)) / (variance(v, w) + 1e-8).sqrt()
+
+
+def eps_mean(eps):
+    return per_row(lambda v, w, _: mean(v, w, eps=eps))
+
+
+def apply_layer(x, mask, weights, layer):
+    return layer(x, mask) if weights is None else layer(x, mask, weights)
+
+
+def apply_along_length(x, mask, weights, layer):
+    return layer(x, column(mask), column(weights))
+
+
+def reduction(name, oracle, **options):
+    return Operation(name, along_length(getattr(ml, name)), oracle, **options)
+
+
+def norm(name, layer, oracle):
+    return Operation(name, channels_first, oracle, layer, per_position=True)
+
+
+OPERATIONS = [
+    Operation(
+        "masked_reductions",
+        lambda x, m, w, _: ml.masked_reductions(x, column(m), column(w), 1, eps=0.25),
+        eps_mean(0.25),
+        weighted=True,
+    ),
+    reduction("masked_sum", per_row(POOLS["sum"]), weighted=True, result="sum"),
+    reduction("masked_mean", eps_mean(1e-8), weighted=True),
+    reduction("masked_var", per_row(variance), weighted=True),
+    reduction("masked_std", per_row(deviation), weighted=True),
+    reduction("masked_amax", per_row(POOLS["max"]), result="same"),
+    reduction("masked_amin", per_row(POOLS["min"]), result="same"),
+    reduction("masked_argmax", locate(torch.argmax), result="index", empty=-1),
+    reduction("masked_argmin", locate(torch.argmin), result="index", empty=-1),
+    reduction("masked_median", per_row(lambda v, *_: v.median(0).values), result="same"),
+    reduction(
+        "masked_logsumexp", per_row(lambda v, *_: v.logsumexp(0), -math.inf), empty=-math.inf
+    ),
+    reduction("masked_softmax", per_position(lambda v, *_: v.softmax(0)), per_position=True),
+    reduction(
+        "masked_log_softmax",
+        per_position(lambda v, *_: v.log_softmax(0), -math.inf),
+        empty=-math.inf,
+        per_position=True,
+    ),
+    reduction(
+        "masked_center",
+        per_position(lambda v, w, _: v - mean(v, w)),
+        weighted=True,
+        per_position=True,
+    ),
+    reduction("masked_standardize", per_position(standardize), weighted=True, per_position=True),
+    Operation(
+        "masked_reduce",
+        lambda x, m, w, _: ml.masked_reduce(x, m, "... l c, ... l -> ... c", "mean", weights=w),
+        eps_mean(1e-8),
+        weighted=True,
+    ),
+    Operation(
+        "tensor_utils",
+        lambda x, m, *_: ml.tensor_utils.masked_mean(column(m), x, 1),
+        eps_mean(1e-4),
+    ),
+    Operation(
+        "MaskedSum", apply_along_length, per_row(POOLS["sum"]), lambda: ml.MaskedSum(1), True, "sum"
+    ),
+    Operation(
+        "MaskedMean", apply_along_length, eps_mean(0.5), lambda: ml.MaskedMean(1, eps=0.5), True
+    ),
+    Operation(
+        "MaskedReduce",
+        apply_layer,
+        per_row(lambda v, *_: v.unflatten(1, (2, 2)).amax((0, 2))),
+        lambda: ml.MaskedReduce("b l (g k), b l -> b g", "max", k=2),
+        result="same",
+    ),
+    *map(pool, POOLS),
+    *map(segment_pool, POOLS),
+    Operation(
+        "MaskedPool",
+        apply_layer,
+        per_row(lambda v, w, _: torch.cat([mean(v, w), deviation(v, w)])),
+        lambda: ml.MaskedPool(["mean", "std"]),
+        weighted=True,
+    ),
+    Operation(
+        "MaskedAttentionPool",
+        apply_layer,
+        per_row(attention),
+        lambda: ml.MaskedAttentionPool(CHANNELS, 2),
+    ),
+    Operation(
+        "MaskedAttentionPool:std",
+        apply_layer,
+        per_row(attention),
+        lambda: ml.MaskedAttentionPool(CHANNELS, 2, std=True),
+    ),
+    Operation(
+        "fill_padding",
+        lambda x, m, *_: ml.fill_padding(x, m),
+        masked_by_ones,
+        result="same",
+        per_position=True,
+    ),
+    Operation("unpad", lambda x, m, *_: ml.unpad(x, m), lambda x, m, *_: x[m], result="same"),
+    Operation("repad", repadded, masked_by_ones, result="same", per_position=True),
+    norm(
+        "MaskedBatchNorm",
+        lambda: ml.MaskedBatchNorm(CHANNELS, track_running_stats=False),
+        batch_norm,
+    ),
+    norm("MaskedBatchNorm:eval", lambda: ml.MaskedBatchNorm(CHANNELS).eval(), batch_norm),
+    norm("MaskedGroupNorm", lambda: ml.MaskedGroupNorm(2, CHANNELS), group_norm(2)),
+    norm(
+        "MaskedInstanceNorm",
+        lambda: ml.MaskedInstanceNorm(CHANNELS, affine=True),
+        group_norm(CHANNELS),
+    ),
+    *map(averaged, ["token", "sequence", "sequence_sum"]),
+    Operation(
+        "Tally",
+        lambda x, m, w, _: sum([ml.Tally.of(x, m, weights=w)] * 2).mean(),
+        lambda x, m, w, _: average(x[m], w[m, None], m, "token"),
+        weighted=True,
+        result="loss",
+    ),
+    elementwise("masked_mse_loss", F.mse_loss),
+    elementwise("masked_l1_loss", F.l1_loss, "sequence"),
+    elementwise("masked_huber_loss", F.huber_loss, "sequence_sum"),
+    elementwise("masked_binary_cross_entropy_with_logits", F.binary_cross_entropy_with_logits),
+    Operation(
+        "masked_cross_entropy",
+        lambda x, m, w, _: ml.masked_cross_entropy(x, labels(x, m), m, weights=w),
+        cross_entropy,
+        weighted=True,
+        result="loss",
+    ),
+    Operation(
+        "masked_linear_cross_entropy",
+        linear_cross_entropy,
+        cross_entropy,
+        lambda: nn.Linear(CHANNELS, 3),
+        weighted=True,
+        result="loss",
+    ),
+]
+
+# Exports that map no values and mask to a result, with the file that tests each instead.
+TESTED_ELSEWHERE = {
+    "lengths_to_mask": "test_masks_and_packing.py",
+    "pair_mask": "test_masks_and_packing.py",
+    "GradientAverager": "test_averaging.py",
+    "window_scales": "test_averaging.py",
+    "audit_padding": "test_audit.py",
+    "assert_padding_invariant": "test_audit.py",
+    "PaddingReport": "test_audit.py",
+}
+
+# Right padding, left padding, holes, nothing, everything, and a single entry.
+MASK = torch.tensor(
+    [
+        [1, 1, 1, 1, 0, 0, 0],
+        [0, 0, 1, 1, 1, 1, 1],
+        [0, 1, 0, 1, 1, 0, 1],
+        [0, 0, 0, 0, 0, 0, 0],
+        [1, 1, 1, 1, 1, 1, 1],
+        [0, 0, 0, 1, 0, 0, 0],
+    ],
+    dtype=torch.bool,
+)
+
+
+def batch(device="cpu", dtype=torch.float64, weighted=False, mask=MASK, garbage=torch.nan):
+    """`x`, mask and weights, with `garbage` at the excluded positions."""
+    generator = torch.Generator().manual_seed(2)
+    x = torch.randn(*mask.shape, CHANNELS, generator=generator, dtype=torch.float64)
+    weights = torch.rand(mask.shape, generator=generator, dtype=torch.float64) + 0.5
+    if garbage is not None:
+        x[~mask], weights[~mask] = garbage, garbage
+    return x.to(device, dtype), mask.to(device), weights.to(device, dtype) if weighted else None
+
+
+def expected(operation, x, mask, weights=None, bound=None):
+    """The oracle's result in float64."""
+    weights = torch.ones_like(mask) if weights is None else weights
+    layer = (bound or operation.build(x.device)).layer
+    return operation.oracle(x.double(), mask, weights.double(), layer)
+
+
+def gradients(result, *inputs):
+    """The gradients of a fixed random projection of the finite results."""
+    generator = torch.Generator().manual_seed(3)
+    factors = torch.randn(result.shape, generator=generator).to(result)
+    inputs = [tensor for tensor in inputs if tensor is not None]
+    return torch.autograd.grad(result, inputs, factors * result.isfinite(), materialize_grads=True)

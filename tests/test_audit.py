@@ -1,0 +1,402 @@
+"""audit_padding, assert_padding_invariant and PaddingReport, on planted leaks and clean models."""
+
+import copy
+import dataclasses
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import masked_layers as ml
+from masked_layers._audit.compare import Recording
+
+RIGHT = ml.lengths_to_mask([12, 7, 4])
+LEFT, HOLES = RIGHT.flip(1), torch.arange(12).expand(3, -1) % 5 != 2
+MASKS = pytest.mark.parametrize("mask", [RIGHT, LEFT, HOLES], ids=["right", "left", "holes"])
+
+
+class Net(nn.Module):
+    """Named layers, and a forward given as a function of (self, x, mask)."""
+
+    def __init__(self, run, **layers):
+        super().__init__()
+        self.run = run
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x, mask):
+        return self.run(self, x, mask)
+
+
+def around(middle, apply=lambda layer, h, mask: layer(h.mT).mT):
+    """A clean model with `middle` in it."""
+
+    def run(self, x, mask):
+        hidden = ml.fill_padding(self.first(x), mask)
+        return ml.masked_pool(self.last(self.drop(apply(self.middle, hidden, mask))), mask)
+
+    return Net(run, first=nn.Linear(5, 6), middle=middle, drop=nn.Dropout(), last=nn.Linear(6, 2))
+
+
+def audit(model, mask=RIGHT, dtype=torch.float32, **options):
+    x = ml.fill_padding(torch.randn(*mask.shape, 5), mask).to(dtype)
+    return ml.audit_padding(model.to(dtype), {"x": x, "mask": mask}, "mask", **options)
+
+
+def found(report):
+    return [(leak.module, leak.probe) for leak in report.leaks]
+
+
+def masked_norm(layer, hidden, mask):
+    return layer(hidden.mT, mask).mT
+
+
+@MASKS
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: around(nn.Conv1d(6, 6, 3, padding=1)),
+        lambda: around(ml.MaskedBatchNorm(6), masked_norm),
+        lambda: around(ml.MaskedGroupNorm(2, 6), masked_norm),
+        lambda: around(
+            nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2),
+            lambda layer, hidden, mask: layer(hidden, src_key_padding_mask=~mask),
+        ),
+    ],
+    ids=["conv", "batch_norm", "group_norm", "transformer"],
+)
+def test_clean_models_pass_and_rounding_raises_no_alarm(build, mask, dtype):
+    report = audit(build(), mask, dtype)
+    assert report.ok, str(report)
+    assert {"content", "training", "gradient"} <= set(report.checked)
+    assert not report.skipped
+
+
+@pytest.mark.parametrize("mask", [RIGHT, LEFT], ids=["right", "left"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("middle", "probe", "fix"),
+    [
+        (nn.GroupNorm(2, 6), "amount", "MaskedGroupNorm"),
+        (nn.InstanceNorm1d(6), "amount", "MaskedInstanceNorm"),
+        (nn.BatchNorm1d(6), "training", "MaskedBatchNorm"),
+        (nn.Softmax(-1), "amount", "masked_softmax"),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else "",
+)
+def test_names_the_layer_and_the_fix(middle, probe, fix, mask, dtype):
+    model = Net(
+        lambda self, x, _: self.middle(self.first(x).mT), first=nn.Linear(5, 6), middle=middle
+    )
+    report = audit(copy.deepcopy(model), mask, dtype)
+    assert found(report) == [("middle", probe)]
+    assert all(part in str(report) for part in ("middle", type(middle).__name__, probe, fix))
+
+
+@MASKS
+def test_a_convolution_over_unzeroed_padding(mask):
+    convs = nn.Sequential(nn.Conv1d(5, 6, 1), nn.ReLU(inplace=True), nn.Conv1d(6, 6, 3, padding=1))
+    report = audit(Net(lambda self, x, _: self.convs(x.mT), convs=convs), mask)
+    assert found(report) == [("convs.2", "content" if mask is HOLES else "amount")]
+
+
+def test_a_bidirectional_rnn():
+    model = around(nn.LSTM(6, 3, batch_first=True, bidirectional=True), lambda f, h, _: f(h)[0])
+    assert "pack_padded_sequence" in audit(model).leaks[0].fix
+
+
+@MASKS
+def test_a_leak_in_a_parents_own_forward(mask):
+    block = Net(lambda self, h, _: self.inner(h - h.mean(1, True)), inner=nn.Linear(5, 5))
+    model = Net(
+        lambda self, x, mask: self.block(self.first(x), mask), first=nn.Linear(5, 5), block=block
+    )
+    assert [leak.module for leak in audit(model, mask).leaks] == ["block"]
+    assert [leak.module for leak in audit(block, mask).leaks] == [""]
+
+
+def test_a_leak_that_only_other_content_shows():
+    model = Net(lambda _, x, mask: x.sum(1) / mask.sum(1, keepdim=True))
+    assert found(audit(model)) == [("", "content")]
+
+
+def test_a_fixed_length_model():
+    def build(clean):
+        def run(self, x, mask):
+            return self.head((ml.fill_padding(x, mask) if clean else x).flatten(1))
+
+        return Net(run, head=nn.Linear(60, 2))
+
+    assert found(audit(build(clean=False))) == [("", "content")]
+    report = audit(build(clean=True))
+    assert report.ok
+    assert "Not checked: amount" in str(report)
+
+
+def test_other_ids_in_the_padding():
+    tokens = torch.randint(1, 9, RIGHT.shape) * RIGHT
+
+    class Bag(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(9, 4, padding_idx=0)
+
+        def forward(self, tokens):
+            return self.table(tokens).sum(1)
+
+    assert found(ml.audit_padding(Bag(), {"tokens": tokens}, RIGHT)) == [("", "content")]
+    assert ml.audit_padding(Bag(), {"tokens": tokens}, RIGHT, fixed=["tokens"]).ok
+
+
+def test_nan_alone_is_the_weaker_finding():
+    model = Net(
+        lambda self, x, m: self.pool(x, m), pool=Net(lambda _, x, m: (x * m[..., None]).sum(1))
+    )
+    inputs = {"x": torch.randn(3, 12, 5).masked_fill(~RIGHT[..., None], math.nan), "mask": RIGHT}
+    report = ml.audit_padding(model, inputs, "mask")
+    assert report.ok
+    assert [leak.module for leak in report.nan_leaks] == ["pool"]
+    ml.assert_padding_invariant(model, inputs, "mask")
+    with pytest.raises(AssertionError, match="Weaker finding"):
+        ml.assert_padding_invariant(model, inputs, "mask", nan_safe=True)
+
+
+def test_a_gradient_that_reaches_the_padding_while_the_values_do_not():
+    straight_through = Net(lambda _, h, m: h + (h - h.detach()).mean(1, True))
+    model = Net(
+        lambda self, x, m: self.trick(self.first(x).relu_(), m),
+        first=nn.Linear(5, 5),
+        trick=straight_through,
+    )
+    assert found(audit(model)) == [("trick", "gradient")]
+
+
+def test_running_statistics_that_count_the_padding():
+    def track(self, hidden, _):
+        if self.training:
+            self.mean.lerp_(hidden.mean(), 0.1)
+        return hidden
+
+    tracker = Net(track)
+    tracker.register_buffer("mean", torch.zeros(()))
+    assert found(audit(around(tracker, lambda f, h, m: f(h, m)))) == [("middle", "training")]
+
+
+def test_batch_norm_is_found_beside_functional_dropout_and_a_norm_after_pooling():
+    def run(self, x, mask):
+        hidden = self.norm(F.dropout(ml.fill_padding(x, mask), 0.5, self.training).mT).mT
+        return self.head(ml.masked_pool(hidden, mask, "max"))
+
+    model = Net(run, norm=nn.BatchNorm1d(5), head=nn.BatchNorm1d(5))
+    assert found(audit(model)) == [("norm", "training")]
+    assert audit(model, train=False).ok
+
+
+@dataclasses.dataclass
+class Output:
+    single: torch.Tensor
+    more: dict
+
+
+@pytest.mark.parametrize("leaky", [False, True])
+@MASKS
+def test_nested_outputs_pairs_and_a_module_called_twice(leaky, mask):
+    def run(self, x, mask):
+        single = self.shared(self.shared(x).relu_())
+        pairs = self.mix(single[:, :, None] + single[:, None], ml.pair_mask(mask))
+        return Output(single, {"pairs": [pairs, None], "name": "text"})
+
+    def mix(_, pairs, mask):
+        return pairs - pairs.mean(2, True) if leaky else ml.masked_center(pairs, mask[..., None], 2)
+
+    report = audit(Net(run, shared=nn.Linear(5, 5), mix=Net(mix)), mask)
+    assert [leak.module for leak in report.leaks] == ["mix"] * leaky
+
+
+@pytest.mark.parametrize(
+    "mask", [ml.lengths_to_mask([12, 8, 4]), ml.lengths_to_mask([12, 8, 4]).flip(1)]
+)
+def test_strides_and_a_class_token(mask):
+    def run(self, x, mask):
+        return self.down(x.mT), self.norm(torch.cat([x.new_ones(len(x), 1, 5), x], 1))
+
+    report = audit(Net(run, down=nn.Conv1d(5, 3, 2, stride=2), norm=nn.LayerNorm(5)), mask)
+    assert report.ok, str(report)
+
+
+def test_images_with_two_padded_axes():
+    mask = ml.pair_mask(ml.lengths_to_mask([8, 5]), ml.lengths_to_mask([6, 8]))
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.GroupNorm(2, 4))
+    inputs = {"input": torch.randn(2, 3, 8, 8)}
+    assert found(ml.audit_padding(model, inputs, mask)) == [("1", "amount")]
+    assert ml.audit_padding(model[:1], inputs, mask).ok
+
+
+def test_axes_that_shapes_leave_open_must_be_named():
+    model, inputs = nn.Linear(12, 2), {"input": torch.randn(3, 12, 12)}
+    with pytest.raises(ValueError, match=r"padded_axes=\{'input': \[1\]\}"):
+        ml.audit_padding(model, inputs, RIGHT)
+    assert ml.audit_padding(model, inputs, RIGHT, padded_axes={"input": 1}).ok
+    assert not ml.audit_padding(model, inputs, RIGHT, padded_axes={"input": -1}).ok
+
+
+def test_length_first_inputs():
+    inputs = {"input": torch.randn(12, 3, 5)}
+    assert ml.audit_padding(nn.GRU(5, 4), inputs, RIGHT).leaks  # its final state saw the padding
+    assert ml.audit_padding(nn.Linear(5, 4), inputs, RIGHT).ok
+
+
+def test_labels_or_a_zero_head_do_not_hide_a_leak():
+    model = around(nn.GroupNorm(2, 6))
+    for parameter in model.last.parameters():
+        nn.init.zeros_(parameter)
+    assert found(audit(model)) == [("middle", "amount")]
+
+
+def test_compiled_and_checkpointed_models_and_inference_mode():
+    model = around(nn.GroupNorm(2, 6), lambda f, h, _: checkpoint(f, h.mT, use_reentrant=False).mT)
+    with torch.inference_mode():
+        report = audit(torch.compile(model, backend="eager"))
+    assert found(report) == [("_orig_mod.middle", "amount")]
+    assert not report.skipped
+
+
+@pytest.mark.parametrize(
+    ("model", "mask", "reason"),
+    [
+        (Net(lambda _, x, m: x), torch.ones(2, 4, dtype=torch.bool), "no sample has both padding"),
+        (Net(lambda _, x, m: x + torch.rand(())), RIGHT, "not repeatable"),
+        (Net(lambda _, x, m: None), RIGHT, "no tensor to compare"),
+        (Net(lambda _, x, m: x * math.nan), RIGHT, "only NaN"),
+    ],
+    ids=["no_padding", "random", "no_output", "nan_output"],
+)
+def test_nothing_checked_does_not_pass(model, mask, reason):
+    report = audit(model, mask)
+    assert not report
+    assert reason in str(report)
+    with pytest.raises(AssertionError, match="Nothing could be checked"):
+        ml.assert_padding_invariant(model, {"x": torch.ones(*mask.shape, 5), "mask": mask}, "mask")
+
+
+@pytest.mark.parametrize("fail_at", [None, 1, 4])
+def test_the_model_is_left_as_it_was(fail_at):
+    calls = []
+
+    def run(self, x, mask):
+        calls.append(1)
+        self.steps += 1
+        self.history.append(1)
+        if self.training:
+            random.random(), np.random.rand()
+        if len(calls) == fail_at:
+            raise KeyboardInterrupt
+        return self.drop(self.norm(x.mul_(2).mT + self.table(torch.zeros(1).long()).T))
+
+    layers = {
+        "norm": nn.BatchNorm1d(5),
+        "drop": nn.Dropout(),
+        "table": nn.Embedding(1, 5, max_norm=0.1),
+    }
+    model = Net(run, **layers)
+    model.steps, model.history = 0, []
+    model.drop.eval()
+    model.norm.weight.grad = torch.ones(5)
+    handle = model.norm.register_forward_hook(lambda *_: None)
+    inputs = {"x": torch.randn(3, 12, 5), "mask": RIGHT}
+
+    def snapshot():
+        tensors = [model.state_dict(), inputs, model.norm.weight.grad, torch.get_rng_state()]
+        modes = [
+            (m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()
+        ]
+        rest = [
+            modes,
+            model.steps,
+            model.history,
+            model.norm.bias.grad,
+            id(model.norm.running_mean),
+        ]
+        return copy.deepcopy((tensors, [*rest, random.getstate(), np.random.get_state()[2]]))
+
+    before = snapshot()
+    if fail_at:
+        with pytest.raises(KeyboardInterrupt):
+            ml.audit_padding(model, inputs, "mask")
+    else:
+        assert ml.audit_padding(model, inputs, "mask").leaks
+    assert_close(snapshot()[0], before[0], rtol=0, atol=0)
+    assert snapshot()[1] == before[1]
+    handle.remove()
+    assert not model.norm._forward_hooks
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_memory_stays_near_one_samples_activations(monkeypatch):
+    held, shapes = [], Recording.shapes
+
+    def measure(self):
+        held.append(sum({t.data_ptr(): t.numel() for t in self.tensors.values()}.values()))
+        return shapes(self)
+
+    monkeypatch.setattr(Recording, "shapes", measure)
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(5, 5)) for _ in range(10)])
+    ml.audit_padding(model, {"input": torch.randn(8, 12, 5)}, ml.lengths_to_mask([11] * 8, 12))
+    assert max(held) <= 12 * 11 * 5  # ten outputs and the input, whatever the nesting
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ((len, {}, RIGHT), {}, TypeError, "torch.nn.Module"),
+        ((nn.ReLU(), (RIGHT,), RIGHT), {}, TypeError, "keyword arguments"),
+        ((nn.ReLU(), {"input": RIGHT}, "mask"), {}, ValueError, "one of the inputs"),
+        ((nn.ReLU(), {"input": RIGHT}, RIGHT[0]), {}, ValueError, "batch axis"),
+        ((nn.ReLU(), {"input": RIGHT}, RIGHT * 0.5), {}, ValueError, "only 0 and 1"),
+        ((nn.ReLU(), {"input": RIGHT}, RIGHT), {"padded_axes": {"input": 0}}, ValueError, "size"),
+        ((nn.LazyLinear(2), {"input": RIGHT}, RIGHT), {}, ValueError, "lazy"),
+    ],
+)
+def test_errors_teach(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        ml.audit_padding(*arguments, **options)
+
+
+def text_inputs(mask):
+    return {"input_ids": torch.randint(1, 50, mask.shape) * mask, "attention_mask": mask.long()}
+
+
+def test_distilbert_from_a_config_passes():
+    config = transformers.DistilBertConfig(
+        vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32
+    )
+    inputs = text_inputs(RIGHT)
+    inputs["labels"] = inputs["input_ids"].masked_fill(~RIGHT, -100)
+    report = ml.audit_padding(transformers.DistilBertForMaskedLM(config), inputs, "attention_mask")
+    assert (report.ok, report.checked) == (True, ["amount", "content", "training"]), str(report)
+
+
+def test_gpt2_from_a_config_passes_right_padded_and_needs_positions_left_padded():
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2)
+    model, left = transformers.GPT2LMHeadModel(config), text_inputs(LEFT)
+    ml.assert_padding_invariant(model, text_inputs(RIGHT), "attention_mask")
+    assert found(ml.audit_padding(model, left, "attention_mask")) == [("transformer", "amount")]
+    left["position_ids"] = (LEFT.cumsum(1) - 1).clamp_min(0)
+    ml.assert_padding_invariant(model, left, "attention_mask")
+
+
+def test_wav2vec2_from_a_config_fails_at_its_group_norm():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Wav2Vec2Config(conv_dim=[8] * 7, intermediate_size=16, **sizes)
+    mask = ml.lengths_to_mask([8000, 5000])
+    inputs = {"input_values": torch.randn(2, 8000) * mask, "attention_mask": mask.long()}
+    report = ml.audit_padding(transformers.Wav2Vec2Model(config), inputs, "attention_mask")
+    assert found(report) == [("feature_extractor.conv_layers.0.layer_norm", "amount")]

@@ -1,0 +1,59 @@
+"""Checks on pretrained models. They download, so only `make test-hub` runs them."""
+
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import masked_layers as ml
+
+pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("default")]
+
+TEXTS = ["Yes.", *(" ".join(topics[name].split()[:n]) for name, n in [("assert", 9), ("with", 40)])]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("cls", "first"),
+        ("lasttoken", "last"),
+        ("mean", "mean"),
+        ("max", "max"),
+        ("weightedmean", "position_weighted"),
+        ("mean_sqrt_len_tokens", "mean_sqrt_len"),
+    ],
+)
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_pooling_matches_sentence_transformers(theirs, ours, side):
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        tokens = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state
+    features = {"token_embeddings": tokens, "attention_mask": inputs.attention_mask}
+    wanted = Pooling(384, pooling_mode=theirs)(features)["sentence_embedding"]
+    assert_close(ml.masked_pool(tokens, inputs.attention_mask, ours), wanted)
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilbert-base-uncased", "distilbert/distilgpt2"])
+def test_text_models_pass_the_audit(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
+    report = ml.audit_padding(
+        transformers.AutoModel.from_pretrained(name), inputs, "attention_mask"
+    )
+    assert (report.ok, report.checked) == (True, ["amount", "content", "training"]), str(report)
+
+
+def test_wav2vec2_fails_the_audit_at_its_group_norm():
+    model = transformers.AutoModel.from_pretrained("facebook/wav2vec2-base-960h")
+    mask = ml.lengths_to_mask([16000, 9000])
+    inputs = {"input_values": torch.randn(2, 16000) * mask, "attention_mask": mask.long()}
+    report = ml.audit_padding(model, inputs, "attention_mask")
+    print(report)
+    assert [leak.module for leak in report.leaks] == ["feature_extractor.conv_layers.0.layer_norm"]

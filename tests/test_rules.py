@@ -1,0 +1,268 @@
+"""Rules 1 to 6 and 8 of docs/rules.md, over every operation. Rule 7 has a file of its own."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import masked_layers as ml
+
+from .operations import MASK, OPERATIONS, TESTED_ELSEWHERE, batch, expected, gradients
+
+
+def over(keep=lambda operation: True):
+    chosen = [operation for operation in OPERATIONS if keep(operation)]
+    return pytest.mark.parametrize("operation", chosen, ids=lambda operation: operation.name)
+
+
+def with_and_without_weights(keep=lambda operation: True):
+    cases = [
+        pytest.param(operation, weighted, id=operation.name + "-weighted" * weighted)
+        for operation in filter(keep, OPERATIONS)
+        for weighted in {False, operation.weighted}
+    ]
+    return pytest.mark.parametrize(("operation", "weighted"), cases)
+
+
+def is_differentiable(operation):
+    return operation.result != "index"
+
+
+def takes_no_labels(operation):
+    """The suite makes labels from x and the mask. test_losses.py gives those losses bad ones."""
+    return operation.name not in ("masked_cross_entropy", "masked_linear_cross_entropy")
+
+
+def has_matmul(operation):
+    """A matrix product rounds in half precision, and follows autocast, as torch's does."""
+    return "Attention" in operation.name or "linear" in operation.name
+
+
+def track(*tensors):
+    return [None if tensor is None else tensor.requires_grad_() for tensor in tensors]
+
+
+def result_dtype(operation, dtype):
+    if operation.result == "index" or (operation.result == "sum" and not dtype.is_floating_point):
+        return torch.int64
+    if operation.result == "loss":
+        return torch.float64 if dtype == torch.float64 else torch.float32
+    return dtype if dtype.is_floating_point or operation.result == "same" else torch.float32
+
+
+def test_every_export_is_in_the_suite():
+    covered = {operation.name.partition(":")[0] for operation in OPERATIONS}
+    assert covered | set(TESTED_ELSEWHERE) == set(ml.__all__)
+    for name, file in TESTED_ELSEWHERE.items():
+        assert name in (Path(__file__).parent / file).read_text(encoding="utf-8")
+
+
+@with_and_without_weights()
+def test_equals_torch_on_the_unpadded_data(operation, weighted, path, device):
+    bound = operation.build(device)
+    x, mask, weights = batch(device, weighted=weighted)
+    track(x, weights)
+    result, wanted = bound(x, mask, weights), expected(operation, x, mask, weights, bound)
+    assert_close(result, wanted, rtol=1e-10, atol=1e-12)
+    if is_differentiable(operation):
+        inputs = (x, weights, *bound.parameters())
+        assert_close(gradients(result, *inputs), gradients(wanted, *inputs), rtol=1e-9, atol=1e-11)
+    with torch.no_grad():
+        assert_close(bound(x, mask, weights), wanted, rtol=1e-10, atol=1e-12)
+
+
+@over(lambda operation: operation.weighted)
+def test_constant_weights_give_the_same_gradient(operation, path, device):
+    x, mask, weights = batch(device, weighted=True)
+    track(x)
+    result = operation.build(device)(x, mask, weights)
+    assert_close(gradients(result, x), gradients(expected(operation, x, mask, weights), x))
+
+
+@over()
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int64, torch.float32, torch.bfloat16], ids=str
+)
+def test_1_a_mask_may_have_any_dtype(operation, dtype, device):
+    x, mask, _ = batch(device)
+    assert_close(operation.build(device)(x, mask.to(dtype)), expected(operation, x, mask))
+
+
+@over(lambda operation: operation.name != "tensor_utils")
+@pytest.mark.parametrize(
+    ("mask", "fix"),
+    [
+        (MASK * 0.5, "weights="),
+        (torch.where(MASK, 0.0, -math.inf), "mask == 0"),
+        (MASK * 2, "mask != 0"),
+        (torch.where(MASK, 1.0, math.nan), "only 0 and 1"),
+    ],
+    ids=["fraction", "additive", "ids", "nan"],
+)
+def test_1_other_mask_values_are_refused(operation, mask, fix):
+    with pytest.raises(ValueError, match=fix):
+        operation.build()(batch()[0], mask)
+
+
+@over(lambda operation: operation.weighted)
+def test_1_negative_weights_are_refused(operation):
+    x, mask, weights = batch(weighted=True)
+    with pytest.raises(ValueError, match="weights must be non-negative"):
+        operation.build()(x, mask, -weights)
+
+
+@over(lambda operation: operation.name != "repad")
+def test_2_a_mask_axis_may_have_size_one(operation, path, device):
+    x, mask, _ = batch(device, garbage=None)
+    for thin in (mask[2:3], mask[:, 1:2]):
+        assert_close(operation.build(device)(x, thin), expected(operation, x, thin.expand_as(mask)))
+
+
+@over(takes_no_labels)
+def test_2_8_a_mask_that_does_not_line_up_is_refused_with_the_shapes(operation):
+    x, mask, _ = batch()
+    with pytest.raises(ValueError, match=r"mask.*\[7, 6"):
+        operation.build()(x, mask.T)
+    with pytest.raises(ValueError, match=r"mask.*\[6, 7"):
+        operation.build()(x[:1], mask)  # x is never enlarged
+
+
+@with_and_without_weights()
+@pytest.mark.parametrize("garbage", [math.nan, math.inf, -math.inf, -1e300])
+def test_3_excluded_entries_are_inert(operation, weighted, garbage, path, device):
+    def run(garbage):
+        bound = operation.build(device)
+        x, mask, weights = batch(device, weighted=weighted, garbage=garbage)
+        track(x, weights)
+        result = bound(x, mask, weights)
+        if not is_differentiable(operation):
+            return [result]
+        grads = gradients(result, x, weights, *bound.parameters())
+        assert not any(grad[~mask].any() for grad in grads[: 1 + weighted])
+        return [result, *grads]
+
+    assert_close(run(garbage), run(0.0), rtol=0, atol=0)
+
+
+@over(is_differentiable)
+def test_3_excluded_gradients_stay_zero_when_nan_comes_from_above(operation, path, device):
+    x, mask, _ = batch(device)
+    result = operation.build(device)(x.requires_grad_(), mask)
+    result.backward(torch.full_like(result, math.nan))
+    assert not x.grad[~mask].any()
+
+
+@over(lambda operation: operation.per_position)
+def test_3_gradients_from_excluded_outputs_go_nowhere(operation, path, device):
+    x, mask, _ = batch(device)
+    bound = operation.build(device)
+    result = bound(x.requires_grad_(), mask)
+    from_above = torch.zeros_like(result).masked_fill(~mask[..., None], math.nan)
+    grads = torch.autograd.grad(result, [x, *bound.parameters()], from_above)
+    assert not any(grad.any() for grad in grads)
+
+
+@over(is_differentiable)
+def test_3_an_included_nan_stays_visible(operation, path, device):
+    x, mask, _ = batch(device)
+    x[0, 0] = x[0, 3] = math.nan
+    result = operation.build(device)(x, mask)
+    assert result.isnan().any()
+    if operation.per_position:
+        assert (result[~mask] == operation.empty).all()
+
+
+@over(lambda operation: operation.result != "index")
+def test_3_more_padding_on_either_side_changes_nothing(operation, path, device):
+    x, mask, _ = batch(device)
+    bound = operation.build(device)
+    wider = torch.nn.functional.pad(x, (0, 0, 3, 2), value=math.nan)
+    result = bound(wider, torch.nn.functional.pad(mask, (3, 2)))
+    assert_close(
+        result[:, 3:-2] if operation.per_position else result, expected(operation, x, mask)
+    )
+
+
+@with_and_without_weights()
+@pytest.mark.parametrize("shape", [(3, 5), (3, 0), (0, 5)], ids=["masked", "no_length", "no_rows"])
+def test_4_nothing_included_is_a_normal_case(operation, weighted, shape, path, device):
+    bound = operation.build(device)
+    x, mask, weights = batch(device, weighted=weighted, mask=torch.zeros(shape, dtype=torch.bool))
+    track(x, weights)
+    result = bound(x, mask, weights)
+    assert (result == operation.empty).all()
+    if is_differentiable(operation):
+        inputs = [tensor for tensor in (x, weights, *bound.parameters()) if tensor is not None]
+        grads = torch.autograd.grad(result, inputs, torch.ones_like(result))
+        assert not any(grad.any() for grad in grads)
+
+
+@with_and_without_weights()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_5_narrow_floats_are_rounded_once(operation, weighted, dtype, path, device):
+    x, mask, weights = batch(device, dtype, weighted)
+    result = operation.build(device, dtype)(x, mask, weights)
+    assert result.dtype == result_dtype(operation, dtype)
+    rtol, atol = torch.finfo(torch.float32 if operation.result == "loss" else dtype).eps / 2, 2e-6
+    if has_matmul(operation):
+        rtol = atol = 4 * torch.finfo(dtype).eps
+    wanted = expected(operation, x, mask, weights)
+    assert_close(result.to(wanted.dtype), wanted, rtol=rtol, atol=atol)
+
+
+@over()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_5_autocast_changes_no_dtype(operation, dtype, path, device):
+    x, mask, _ = batch(device, dtype)
+    bound = operation.build(device, torch.float32)
+    with torch.autocast(device.type, torch.bfloat16):
+        result = bound(x, mask)
+    assert result.dtype == result_dtype(operation, dtype)
+    if not has_matmul(operation):
+        assert torch.equal(result, bound(x, mask))
+
+
+@over()
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool], ids=str)
+def test_5_integers_and_bools_work(operation, dtype, device):
+    x, mask, _ = batch(device, garbage=None)
+    x = x > 0 if dtype == torch.bool else (x * 3).round().to(dtype)
+    result = operation.build(device, torch.float32)(x, mask)
+    assert result.dtype == result_dtype(operation, dtype)
+    assert_close(result.double(), expected(operation, x, mask).double(), rtol=1e-5, atol=1e-5)
+
+
+@over(lambda operation: not has_matmul(operation))
+def test_5_float16_overflows_only_if_the_result_does(operation, path, device):
+    x, mask, _ = batch(device, garbage=None)
+    x = (x * 300 + 20000).half()
+    result = operation.build(device, x.dtype)(x, mask)
+    fits = expected(operation, x, mask).to(result.dtype).isfinite()
+    assert torch.equal(result.isfinite(), fits)
+
+
+@with_and_without_weights()
+def test_6_inputs_may_have_any_strides_and_are_not_modified(operation, weighted, path, device):
+    def scrambled(tensor):
+        reverse = list(range(tensor.ndim))[::-1]
+        return tensor.permute(reverse).contiguous().permute(reverse)
+
+    def sliced(tensor):
+        return tensor.repeat_interleave(2, 1)[:, 1::2]
+
+    inputs = [tensor for tensor in batch(device, weighted=weighted) if tensor is not None]
+    for layout in (torch.clone, scrambled, sliced):
+        laid_out = [layout(tensor) for tensor in inputs]
+        result = operation.build(device)(*laid_out)
+        assert_close(result, expected(operation, *inputs))
+        result.zero_()  # which would also show a result that is a view of an input
+        assert_close(laid_out, inputs, rtol=0, atol=0, equal_nan=True)
+
+
+@over(takes_no_labels)
+def test_8_complex_values_are_refused_by_name(operation):
+    x, mask, _ = batch(garbage=None)
+    with pytest.raises(TypeError, match="must be real"):
+        operation.build()(x.to(torch.complex64), mask)
