@@ -1,0 +1,188 @@
+"""The examples, cut down to a few steps."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import masked_layers as ml
+from examples import structure
+from examples.tagger.data import DataError, collate
+from examples.tagger.model import Tagger
+from examples.tagger.protein import SecondaryStructure
+from examples.tagger.text import HiddenCharacters
+
+from .ranks import LOOPBACK, TIME_LIMIT, free_port
+
+ROOT = Path(__file__).parents[1]
+CHAINS = {f"c{i}": ("ACDEFGHIKL"[: 4 + i % 7], "train" if i < 40 else "test") for i in range(48)}
+FILES = {
+    "sequences": "".join(f">{chain}\n{letters}\n" for chain, (letters, _) in CHAINS.items()),
+    "sampled": "".join(
+        f">{chain} SET={split} VALIDATION={chain == 'c1'}\n{'HECCHHEECC'[: len(letters)]}\n"
+        for chain, (letters, split) in CHAINS.items()
+    ),
+    "mask": "".join(f">{chain}\n{'1101111110'[: len(v[0])]}\n" for chain, v in CHAINS.items()),
+}
+
+
+def write_zip(folder, change=lambda name, text: text):
+    with zipfile.ZipFile(folder / "splits.zip", "w") as archive:
+        for name, text in FILES.items():
+            if (changed := change(name, text)) is not None:
+                archive.writestr(f"splits/{name}.fasta", changed)
+    return folder / "splits.zip"
+
+
+def load(path):
+    data = SecondaryStructure(str(path))
+    data.setup("fit")
+    return data.train, data.test
+
+
+def run_tagger(config, *arguments):
+    network = {"GLOO_SOCKET_IFNAME": LOOPBACK, "MASTER_PORT": str(free_port())}
+    return subprocess.run(
+        [sys.executable, "-m", "examples.tagger", "--config", config, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | network | {"MASTER_ADDR": "127.0.0.1", "PYTHONUTF8": "1"},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=TIME_LIMIT,
+    )
+
+
+@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
+def test_every_config_runs_the_study(config, tmp_path):
+    # Saved as an editor on Windows might.
+    text = (ROOT / "configs" / config).read_text(encoding="utf-8")
+    (tmp_path / config).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    small = ["--trainer.max_steps=2", "--drift_steps=2", "--model.width=4"]
+    data = ["--data.path", write_zip(tmp_path)] if "protein" in config else []
+    done = run_tagger(tmp_path / config, *small, *data, "--plot", tmp_path / "new" / "plot.png")
+    assert done.returncode == 0, done.stderr
+    cells = [line.split("|")[1:-1] for line in done.stdout.splitlines() if line.startswith("|")]
+    rows = {row[0].strip(): row[1:] for row in cells}
+    assert np.ptp(list(map(float, rows["global mean"]))) < 1.1e-4  # one printed digit
+    assert float(rows["ExactLossAveraging"][0]) < 1e-10 < 1e-5 < float(rows["stock Lightning"][0])
+    assert (tmp_path / "new" / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_missing_file_gets_a_message_and_no_traceback(tmp_path):
+    done = run_tagger("configs/protein.yaml", "--data.path", tmp_path / "absent.zip")
+    assert done.returncode == 1
+    assert "No such file" in done.stderr
+    assert "J-SNACKKB/FLIP" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_tagger_passes_the_audit():
+    data = HiddenCharacters(draws=1)
+    batch = collate(data.test[:4])
+    inputs = {"tokens": batch.tokens, "mask": batch.mask}
+    report = ml.audit_padding(Tagger(data.vocabulary, data.classes), inputs, "mask")
+    assert (report.ok, report.checked) == (True, ["amount", "content", "training"]), str(report)
+
+
+def test_the_text_sets_are_disjoint_and_every_paragraph_is_scored():
+    data = HiddenCharacters(draws=1)
+    train, test = ({tuple(i.labels.tolist()) for i in items} for items in (data.train, data.test))
+    assert not train & test
+    assert all(item.scored.any() and not item.tokens[item.scored].any() for item in data.train)
+
+
+def test_flip_is_read_with_its_mask_and_without_the_validation_set(tmp_path):
+    train, test = load(write_zip(tmp_path))
+    assert (len(train), len(test)) == (39, 8)
+    assert [field.tolist() for field in train[0]] == [[0, 2, 3, 4], [0, 1, 2, 2], [1, 1, 0, 1]]
+
+
+def each_sequence_line(change):
+    return lambda _, text: "\n".join(v if v[0] == ">" else change(v) for v in text.splitlines())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda _, text: text.replace("\n", "\r\n"),
+        lambda _, text: text.replace("\n", "\r"),
+        lambda _, text: text.encode("utf-8-sig"),
+        lambda _, text: "\n" + text.replace("\n", " \n\n"),
+        each_sequence_line(lambda line: f"{line[:3]}\n{line[3:]}"),
+        each_sequence_line(str.lower),
+    ],
+    ids=["crlf", "cr", "bom", "blank_lines", "wrapped", "lower_case"],
+)
+def test_fasta_as_people_save_it(change, tmp_path):
+    assert_close(load(write_zip(tmp_path)), load(write_zip(tmp_path, change)))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("mask", lambda text: None, "holds no splits/mask.fasta"),
+        ("mask", lambda text: "", "no FASTA record"),
+        ("mask", lambda text: text.encode("utf-16"), "not UTF-8"),
+        ("mask", lambda text: text[:-3], "'c47' must have one length"),
+        ("mask", lambda text: text.replace(">c0\n", ">other\n"), "'c0' must have one length"),
+        ("sequences", lambda text: text + text, "'c0' twice"),
+        ("sampled", lambda text: text.replace("HECC", "HXCC"), "holds 'X'"),
+        ("sampled", lambda text: text.replace(" SET=train", ""), "needs SET="),
+        ("sampled", lambda text: text.replace("=test", "=train"), "no chain has SET=test"),
+    ],
+)
+def test_a_malformed_file_names_the_cause_and_the_source(file, change, message, tmp_path):
+    path = write_zip(tmp_path, lambda name, text: change(text) if name == file else text)
+    with pytest.raises(DataError, match=f"(?s){message}.*J-SNACKKB/FLIP"):
+        load(path)
+
+
+def test_a_web_page_saved_as_the_zip(tmp_path):
+    (tmp_path / "splits.zip").write_text("<html>")
+    with pytest.raises(DataError, match="not a zip file"):
+        load(tmp_path / "splits.zip")
+
+
+def test_structure_agrees_with_numpy_chain_by_chain():
+    """On generated chains, or on the .npz that the variable BACKBONES names."""
+    file = os.environ.get("BACKBONES")
+    chains = structure.load(Path(file)) if file else structure.generate()
+    coords, present = structure.pad({name: chain.double() for name, chain in chains.items()})
+    predicted = (coords + torch.randn_like(coords)).requires_grad_()
+    centroids, radii = (
+        structure.centroids(coords, present),
+        structure.radii_of_gyration(coords, present),
+    )
+    centres, losses = structure.residue_centres(coords, present), []
+    for i, chain in enumerate(chain.double().numpy() for chain in chains.values()):
+        atoms = chain[~np.isnan(chain).any(-1)]
+        np.testing.assert_allclose(centroids[i], atoms.mean(0))
+        np.testing.assert_allclose(radii[i], np.sqrt(((atoms - atoms.mean(0)) ** 2).sum(1).mean()))
+        by_residue = np.ma.masked_invalid(chain).mean(1).filled(0)
+        np.testing.assert_allclose(centres[i, : len(chain)], by_residue, atol=1e-12)
+        known = np.flatnonzero(~np.isnan(chain[:, 1]).any(-1))
+        points = np.stack([chain[known, 1], predicted[i, known, 1].detach().numpy()])
+        true, guessed = np.linalg.norm(points[:, :, None] - points[:, None], axis=-1)
+        losses.append(((guessed - true) ** 2)[~np.eye(len(known), dtype=bool)].mean())
+    loss = structure.distance_loss(predicted, coords, present)
+    np.testing.assert_allclose(loss.item(), np.mean(losses))
+    assert torch.autograd.grad(loss, predicted)[0].isfinite().all()
+
+
+def test_structure_runs_on_a_file_and_names_what_is_wrong_with_one(tmp_path, capsys):
+    file = str(tmp_path / "chains.npz")
+    np.savez(
+        file, coords=np.random.default_rng(0).random((5, 4, 3)), lengths=[2, 3], ids=["a", "b"]
+    )
+    structure.main([file])
+    assert "Residue centres: [2, 3, 3]" in capsys.readouterr().out
+    np.savez(file, coords=np.zeros((5, 4, 3)), lengths=[2, 4])
+    with pytest.raises(SystemExit):
+        structure.main([file])
+    assert "coords must be [6, 4, 3]" in capsys.readouterr().err
