@@ -24,7 +24,7 @@ def path(request, monkeypatch):
     if request.param == "portable":
         monkeypatch.setattr(runtime, "is_eager", lambda: False)
     elif request.param != "as_chosen":
-        monkeypatch.setattr(blocks, "ENTRIES_PER_THREAD", 4)
+        monkeypatch.setattr(blocks, "ENTRIES_PER_THREAD", 2)
         monkeypatch.setattr(blocks, "_MIN_REDUCED_STEP", 2)
         monkeypatch.setattr(counts, "MIN_BLOCKED_ENTRIES", 0)
         monkeypatch.setattr(select, "MIN_GATED_ENTRIES", 0)

@@ -277,6 +277,12 @@ OPERATIONS = [
     reduction(
         "masked_logsumexp", per_row(lambda v, *_: v.logsumexp(0), -math.inf), empty=-math.inf
     ),
+    Operation(
+        "masked_softmax:last_axis",
+        lambda x, m, *_: ml.masked_softmax(x.mT, m[:, None]).mT,
+        per_position(lambda v, *_: v.softmax(0)),
+        per_position=True,
+    ),
     reduction("masked_softmax", per_position(lambda v, *_: v.softmax(0)), per_position=True),
     reduction(
         "masked_log_softmax",

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers._core import portable, tuned
+from masked_layers._core import portable, tuned_sum
 
 from .operations import gradients
 
@@ -193,7 +193,7 @@ def test_the_half_precision_mean_of_a_constant_is_that_constant(dtype):
 
 
 def test_pooling_reads_rows_and_saves_nothing_of_the_size_of_x(monkeypatch):
-    monkeypatch.delattr(tuned, "Workspace")
+    monkeypatch.delattr(tuned_sum, "sum_of_products")
     x, mask = torch.randn(16, 256, 256, requires_grad=True), torch.rand(16, 256) < 0.5
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
@@ -207,11 +207,12 @@ def test_a_tuned_result_may_be_changed_in_place(path):
     assert_close(x.grad, torch.ones_like(x))
 
 
-def test_changing_the_mask_before_backward_is_an_error_not_a_wrong_gradient():
-    x, mask = torch.ones(3, requires_grad=True), torch.ones(3, dtype=torch.bool)
-    result = ml.masked_mean(x, mask)
+@pytest.mark.parametrize("path", ["rows", "blocks"], indirect=True)
+def test_changing_the_mask_before_backward_is_an_error_not_a_wrong_gradient(path):
+    x, mask = torch.ones(30, 4, requires_grad=True), torch.ones(30, dtype=torch.bool)
+    result = ml.masked_pool(x, mask)
     mask[0] = False
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="modified.*inplace"):
         result.backward()
 
 

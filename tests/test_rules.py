@@ -73,6 +73,21 @@ def test_equals_torch_on_the_unpadded_data(operation, weighted, path, device):
         assert_close(bound(x, mask, weights), wanted, rtol=1e-10, atol=1e-12)
 
 
+@over()
+@pytest.mark.parametrize("rows", [[0, 1, 2], [4]], ids=["no_empty_row", "everything_included"])
+def test_with_finite_padding_and_no_empty_row(operation, rows, path, device):
+    """Tuned paths may take shortcuts here that NaN or an empty row would end."""
+    bound = operation.build(device)
+    x, mask, _ = batch(device, mask=MASK[rows], garbage=50.0)
+    result, wanted = bound(x.requires_grad_(), mask), expected(operation, x, mask, None, bound)
+    assert_close(result, wanted)
+    if is_differentiable(operation):
+        inputs = (x, *bound.parameters())
+        assert_close(gradients(result, *inputs), gradients(wanted, *inputs))
+        bound(x, mask).backward(torch.full_like(result, math.nan))
+        assert not x.grad[~mask].any()
+
+
 @over(lambda operation: operation.weighted)
 def test_constant_weights_give_the_same_gradient(operation, path, device):
     x, mask, weights = batch(device, weighted=True)
@@ -123,9 +138,9 @@ def test_2_a_mask_axis_may_have_size_one(operation, path, device):
 @over(takes_no_labels)
 def test_2_8_a_mask_that_does_not_line_up_is_refused_with_the_shapes(operation):
     x, mask, _ = batch()
-    with pytest.raises(ValueError, match=r"mask.*\[7, 6"):
+    with pytest.raises(ValueError, match=r"mask.*\[7, (1, )?6"):
         operation.build()(x, mask.T)
-    with pytest.raises(ValueError, match=r"mask.*\[6, 7"):
+    with pytest.raises(ValueError, match=r"mask.*\[6, (1, )?7"):
         operation.build()(x[:1], mask)  # x is never enlarged
 
 

@@ -26,9 +26,10 @@ def given(*inputs):
 
 
 @with_and_without_weights(is_differentiable)
-def test_double_backward(operation, weighted, path, device):
+@pytest.mark.parametrize("options", [{}, {"mask": MASK[:3], "garbage": 9.0}], ids=["nan", "finite"])
+def test_double_backward(operation, weighted, options, path, device):
     def second_order(function):
-        x, mask, weights = batch(device, weighted=weighted)
+        x, mask, weights = batch(device, weighted=weighted, **options)
         inputs = given(*track(x, weights))
         result = function(x, mask, weights)
         squares = result[result.isfinite()].square().sum()

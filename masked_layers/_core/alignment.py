@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from .blocks import Workspace, reduce_in_blocks
 from .checks import Axes, Dim, check_tensor, check_values, resolve_dim
-from .runtime import is_free_to_read
+from .runtime import is_free_to_read, without_autocast
 
 
 def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
@@ -30,8 +31,17 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
 def _is_binary(mask: Tensor, included: Tensor) -> bool:
     # Arithmetic and aminmax are several times faster than comparisons on the CPU.
     if mask.is_floating_point():
-        low, high = torch.aminmax(torch.addcmul(mask, mask, mask, value=-1))
-        return low.item() == 0 == high.item()
+        space, axes = Workspace(mask.dtype), tuple(range(mask.ndim))
+
+        def kernel(part: Tensor) -> Tensor:
+            return (
+                torch.addcmul(part, part, part, value=-1, out=space.like(part))
+                .abs_()
+                .sum(axes, True)
+            )
+
+        with without_autocast(mask):
+            return reduce_in_blocks(kernel, axes, mask).item() == 0
     if mask.dtype.is_signed:
         low, high = torch.aminmax(mask)
         return low.item() >= 0 and high.item() <= 1

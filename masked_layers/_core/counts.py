@@ -10,14 +10,17 @@ from .runtime import is_free_to_read
 MIN_BLOCKED_ENTRIES = 2**14
 
 
-def total_weight(marks: Tensor, x: Tensor, axes: Axes, dtype: torch.dtype) -> Tensor:
+def total_weight(
+    marks: Tensor, x: Tensor, axes: Axes, dtype: torch.dtype, keepdim: bool = True
+) -> Tensor:
     """Sum a mask, or weights that are 0 where excluded, as if broadcast to `x`."""
     if marks.dtype == torch.bool and is_free_to_read(marks) and marks.numel() > MIN_BLOCKED_ENTRIES:
         # torch would first convert the whole mask, slowly.
         space = Workspace(dtype)
         total = reduce_in_blocks(lambda part: space.gate(part).sum(axes, True), axes, marks)
+        total = total if keepdim else total.squeeze(axes)
     else:
-        total = marks.sum(axes, True, dtype=dtype)
+        total = marks.sum(axes, keepdim, dtype=dtype)
     for axis in axes:
         if marks.shape[axis] == 1:
             total = total * x.shape[axis]

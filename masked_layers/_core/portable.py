@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .axes import merge_axes
 from .checks import Axes
 from .counts import has_any, total_weight
-from .dtypes import cast, work_dtype
+from .dtypes import cast, float_dtype, work_dtype
 from .runtime import may_be_differentiated
 from .select import keep
 
@@ -93,6 +94,92 @@ def spread(x: Tensor, mask: Tensor, weights: Tensor | None, axes: Axes, estimate
             return (terms * share).sum(axes, True)
 
     return Spread(deviations, average(deviations), average)
+
+
+def freedom(
+    x: Tensor,
+    mask: Tensor,
+    weights: Tensor | None,
+    axes: Axes,
+    correction: float,
+    dtype: torch.dtype,
+) -> Tensor | float:
+    """What to divide a variance by for Bessel's correction, as `torch.cov(aweights=)` does.
+
+    It is infinite where there are too few entries, which makes their variance 0.
+    """
+    if correction == 0:
+        return 1.0
+    if weights is None:
+        count = total_weight(mask, x, axes, dtype)
+        result = (count - correction) / count.clamp_min(1)
+    else:
+        squares = shares(x, mask, weights, axes).square()
+        result = 1 - correction * total_weight(squares, x, axes, dtype)
+    return result.masked_fill(result <= 0, math.inf)
+
+
+def inverse_std(variance: Tensor, eps: float) -> Tensor:
+    """`1 / sqrt(variance + eps)`, and 0 where that would divide by 0."""
+    return (variance + eps if eps else variance.masked_fill(variance == 0, math.inf)).rsqrt()
+
+
+class Normalised(NamedTuple):
+    """A normalised tensor, and the mean and uncorrected variance that were taken out of it."""
+
+    result: Tensor
+    mean: Tensor
+    variance: Tensor
+
+
+def rescale(
+    deviations: Tensor,
+    mask: Tensor,
+    offset: Tensor | float,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    """`(deviations - offset) * scale * weight + bias`, and 0 where excluded."""
+    scale = scale if weight is None else scale * weight
+    shift = -offset * scale if bias is None else bias - offset * scale
+    return keep(torch.addcmul(shift, deviations, scale), mask, reuse=True)
+
+
+def normalise(
+    x: Tensor,
+    mask: Tensor,
+    weights: Tensor | None,
+    axes: Axes,
+    estimate: Tensor,
+    correction: float,
+    eps: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Normalised:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, and 0 where excluded."""
+    centred = spread(x, mask, weights, axes, estimate)
+    variance = centred.variance()
+    scale = inverse_std(variance / freedom(x, mask, weights, axes, correction, variance.dtype), eps)
+    result = rescale(centred.deviations, mask, centred.offset, scale, weight, bias)
+    return Normalised(cast(result, float_dtype(x)), estimate + centred.offset, variance)
+
+
+def hide_excluded(x: Tensor, mask: Tensor, is_occupied: Tensor) -> Tensor:
+    """Fill with -inf, but empty slices with 0: all -inf would make NaN, also in backward."""
+    return keep(x, mask, torch.where(is_occupied, -math.inf, 0.0))
+
+
+def softmax(x: Tensor, mask: Tensor, axes: Axes, log: bool) -> Tensor:
+    """The softmax or log-softmax of floating `x`, and 0 or -inf where excluded."""
+    merged = merge_axes(hide_excluded(x, mask, has_any(mask, x, axes)), axes)
+    # In half precision, only torch's softmax along the last axis rounds nothing but its result.
+    wide = None if axes[0] == x.ndim - 1 and not log else work_dtype(x)
+    result = merged.log_softmax(axes[0], wide) if log else merged.softmax(axes[0], wide)
+    if len(axes) > 1:
+        adjacent = tuple(range(axes[0], axes[0] + len(axes)))
+        result = result.reshape(x.movedim(axes, adjacent).shape).movedim(adjacent, axes)
+    return cast(keep(result, mask, -math.inf if log else 0, reuse=True), x.dtype)
 
 
 def worst_value(dtype: torch.dtype, largest: bool) -> float:

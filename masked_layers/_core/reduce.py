@@ -6,9 +6,8 @@ Masks are bool, masks and weights have `x`'s rank, and reduced axes stay with si
 import torch
 from torch import Tensor
 
-from . import portable, runtime, tuned
+from . import portable, runtime, tuned, tuned_sum
 from .checks import Axes
-from .counts import total_weight
 from .dtypes import cast, work_dtype
 
 
@@ -19,15 +18,18 @@ def weighted_sum(
     axes: Axes,
     dtype: torch.dtype,
     eps: float | None = None,
+    keepdim: bool = True,
 ) -> Tensor:
     """`Σ w·x` in `dtype`. With `eps` it is the mean, `Σ w·x / (Σ w + eps)`."""
-    if not dtype.is_floating_point:
-        return portable.integer_sum(x, mask, weights, axes)
     if runtime.can_tune(x, mask, weights):
-        result = tuned.weighted_sum(x, mask, weights, axes, eps, dtype)
+        result = tuned_sum.weighted_sum(x, mask, weights, axes, eps, dtype, keepdim)
         if result is not None:
             return result
-    return cast(portable.weighted_sum(x, mask, weights, axes, eps), dtype)
+    if dtype.is_floating_point:
+        result = cast(portable.weighted_sum(x, mask, weights, axes, eps), dtype)
+    else:
+        result = portable.integer_sum(x, mask, weights, axes)
+    return result if keepdim else result.squeeze(axes)
 
 
 def extreme(x: Tensor, mask: Tensor, axes: Axes, largest: bool) -> Tensor:
@@ -55,27 +57,35 @@ def variance(
         result = tuned.variance(x, mask, weights, axes, estimate)
     if result is None:
         result = portable.spread(x, mask, weights, axes, estimate).variance()
-    return correct_variance(result, x, mask, weights, axes, correction)
+    return result / portable.freedom(x, mask, weights, axes, correction, result.dtype)
 
 
-def correct_variance(
-    uncorrected: Tensor,
+def normalise(
     x: Tensor,
     mask: Tensor,
     weights: Tensor | None,
     axes: Axes,
     correction: float,
-) -> Tensor:
-    """Apply Bessel's correction, for weights as `torch.cov(aweights=)` does."""
-    if correction == 0:
-        return uncorrected
-    if weights is None:
-        count = total_weight(mask, x, axes, uncorrected.dtype)
-        freedom = (count - correction) / count.clamp_min(1)
-    else:
-        squares = portable.shares(x, mask, weights, axes).square()
-        freedom = 1 - correction * total_weight(squares, x, axes, uncorrected.dtype)
-    return uncorrected / torch.where(freedom <= 0, torch.inf, freedom)
+    eps: float,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> portable.Normalised:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, and 0 where excluded."""
+    estimate = estimate_mean(x, mask, weights, axes)
+    if weights is None and runtime.can_tune(x, mask, weight):
+        result = tuned.normalise(x, mask, axes, estimate, correction, eps, weight, bias)
+        if result is not None:
+            return result
+    return portable.normalise(x, mask, weights, axes, estimate, correction, eps, weight, bias)
+
+
+def softmax(x: Tensor, mask: Tensor, axes: Axes, log: bool = False) -> Tensor:
+    """The softmax or log-softmax of floating `x`."""
+    if not log and axes == (x.ndim - 1,) and runtime.can_tune(x, mask):
+        result = tuned.softmax(x, mask)
+        if result is not None:
+            return result
+    return portable.softmax(x, mask, axes, log)
 
 
 def safe_sqrt(value: Tensor) -> Tensor:

@@ -49,6 +49,11 @@ def is_unbatched(tensor: Tensor) -> bool:
     return not torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
+def is_plain_backward(grad: Tensor) -> bool:
+    """Whether this backward pass is neither batched nor recorded for another one."""
+    return not torch.is_grad_enabled() and can_tune(grad, grad) and is_unbatched(grad)
+
+
 def records_grad(tensor: Tensor | None) -> bool:
     """Whether autograd records what is done to the tensor."""
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()

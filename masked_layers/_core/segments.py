@@ -12,7 +12,7 @@ from . import runtime
 from .dtypes import cast, widest_float, work_dtype
 from .rows import sum_groups
 from .select import keep
-from .tuned import is_finite
+from .tuned_sum import is_finite
 
 
 def segment_sum(

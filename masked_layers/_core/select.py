@@ -15,14 +15,19 @@ MIN_GATED_ENTRIES = 2**11
 MAX_TEMPORARY_ENTRIES = 2**22
 
 
+def gated(x: Tensor, gate: Tensor) -> Tensor:
+    """`x` where the 0/1 floating `gate` is 1, and 0 elsewhere. It is differentiable."""
+    return _gated(x, gate, 0.5)
+
+
 def gate_into(out: Tensor, x: Tensor, gate: Tensor) -> Tensor:
-    """Write `x` where the 0/1 floating `gate` is 1, and 0 elsewhere. `out` may be either."""
+    """`gated`, written to `out`, which may be `x` or `gate`."""
     return _gated_into(x, gate, 0.5, grad_input=out)
 
 
 def as_gate(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A bool mask as floats. The CPU converts uint8 far faster than bool."""
-    return (mask.view(torch.uint8) if mask.numel() > MIN_GATED_ENTRIES else mask).to(dtype)
+    return (mask.view(torch.uint8) if mask.numel() > MIN_GATED_ENTRIES else mask).type(dtype)
 
 
 def keep(x: Tensor, mask: Tensor, fill: Tensor | float = 0, *, reuse: bool = False) -> Tensor:
@@ -40,7 +45,7 @@ def keep(x: Tensor, mask: Tensor, fill: Tensor | float = 0, *, reuse: bool = Fal
             return gate_into(gate, x, gate)
         if gate_is_cheap and (is_zero or mask.numel() * 4 <= x.numel()):
             gate = as_gate(mask, x.dtype)
-            kept = gate_into(x, x, gate) if reuse and in_place else _gated(x, gate, 0.5)
+            kept = gate_into(x, x, gate) if reuse and in_place else gated(x, gate)
             return kept if is_zero else kept.add_(torch.where(mask, -0.0, _like(fill, x)))
     return torch.where(mask, x, _like(fill, x))
 

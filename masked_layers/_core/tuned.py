@@ -1,177 +1,74 @@
-"""The reductions for eager CPU tensors. Each returns None where the portable path must decide.
+"""Variance, extremes, softmax and normalisation of eager CPU tensors.
 
-That is whenever a result is not finite: only the portable path tells an included NaN or infinity
-from an overflow on the way.
+Each computes its result and first derivative with few temporaries, and leaves higher derivatives
+to its portable definition. Each returns None where a result is not finite: only the portable path
+tells an included NaN or infinity from one that was excluded, or from an overflow on the way.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import portable, runtime
-from .blocks import Workspace, fits_one_block, reduce_in_blocks
+from .blocks import Workspace, reduce_in_blocks, update_in_blocks
 from .checks import Axes
 from .counts import has_any, total_weight
 from .dtypes import cast, work_dtype
-from .rows import sum_rows
-from .select import as_gate, gate_into, keep
+from .select import as_gate, gate_into, gated, keep
+from .tuned_sum import is_finite
 
-
-def is_finite(result: Tensor) -> bool:
-    """Whether every entry is finite. A rare false alarm only costs the portable path."""
-    wide = torch.float32 if result.dtype == torch.float16 else None
-    return math.isfinite((result.detach() if result.requires_grad else result).sum(dtype=wide))
-
-
-def weighted_sum(
-    x: Tensor,
-    mask: Tensor,
-    weights: Tensor | None,
-    axes: Axes,
-    eps: float | None,
-    dtype: torch.dtype,
-) -> Tensor | None:
-    """As `portable.weighted_sum`, in `dtype`."""
-    work = work_dtype(x, weights)
-    if weights is not None:
-        weights = keep(cast(weights, work), mask)
-    divisor = None
-    if eps is not None and weights is None:
-        divisor = total_weight(mask, x, axes, work).clamp_min_(1)
-        divisor = divisor.add_(eps) if eps else divisor
-    elif eps is not None and weights is not None:
-        weight = total_weight(weights, x, axes, work)
-        if not is_finite(weight):
-            return None
-        divisor = torch.where(weight == 0, math.inf, weight + eps)
-
-    if divisor is not None and divisor.requires_grad:
-        result = cast(_Sum.apply(x, mask, weights, axes, None, work) / divisor, dtype)
-    elif runtime.records_grad(x) or runtime.records_grad(weights):
-        result = _Sum.apply(x, mask, weights, axes, divisor, dtype)
-    else:
-        result = _sum(x, mask, weights, axes, divisor, dtype)
-    return result if is_finite(result) else None
-
-
-def _sum(
-    x: Tensor,
-    mask: Tensor,
-    weights: Tensor | None,
-    axes: Axes,
-    divisor: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    work = work_dtype(x, weights)
-    total = sum_rows(x, mask, weights, axes, divisor, dtype)
-    if total is not None:
-        return cast(total, dtype)
-    if fits_one_block(x):
-        terms = cast(keep(x, mask), work)
-        total = (terms if weights is None else terms.mul_(weights)).sum(axes, True)
-    else:
-        space = Workspace(work)
-
-        def kernel(x: Tensor, mask: Tensor, weights: Tensor | None) -> Tensor:
-            terms = space.select(x, space.gate(mask))
-            return (terms if weights is None else terms.mul_(weights)).sum(axes, True)
-
-        with runtime.without_autocast(x):
-            total = reduce_in_blocks(kernel, axes, x, mask, weights)
-    return cast(total if divisor is None else total.div_(divisor), dtype)
-
-
-class _Sum(torch.autograd.Function):
-    """`_sum` with a differentiable backward that writes `x`'s gradient once."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, mask, weights, axes, divisor, dtype = arguments
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, mask, weights, divisor)
-        ctx.shape, ctx.dtype = x.shape, x.dtype
-        # Detached, since autograd forbids changing a view made in here in place.
-        return _sum(x.detach(), mask, weights, axes, divisor, dtype).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, mask, weights, divisor = ctx.saved_tensors
-        grad = grad if divisor is None else grad / divisor
-        grad_x = grad_weights = None
-        if ctx.needs_input_grad[0]:
-            scaled = cast(grad if weights is None else grad * weights, ctx.dtype)
-            if weights is not None and scaled.shape == ctx.shape:
-                grad_x = keep(scaled, mask, reuse=True)
-            else:
-                grad_x = keep(scaled.expand(ctx.shape), mask)
-        if ctx.needs_input_grad[2]:
-            shared = tuple(axis for axis, size in enumerate(weights.shape) if size < x.shape[axis])
-            grad = cast(grad, weights.dtype)
-            if shared and _is_plain_backward(grad):
-                grad_weights = _sum_of_products(x, mask, grad, shared)
-            else:
-                grad_weights = (keep(x, mask) * grad).sum_to_size(weights.shape)
-        return grad_x, None, grad_weights, None, None, None
-
-
-def _sum_of_products(x: Tensor, mask: Tensor, factors: Tensor, axes: Axes) -> Tensor:
-    space = Workspace(factors.dtype)
-
-    def kernel(x: Tensor, mask: Tensor, factors: Tensor) -> Tensor:
-        return space.select(x, space.gate(mask)).mul_(factors).sum(axes, True)
-
-    return reduce_in_blocks(kernel, axes, x, mask, factors)
-
-
-def _is_plain_backward(grad: Tensor) -> bool:
-    """Whether this backward pass is neither batched nor recorded for another one."""
-    return (
-        not torch.is_grad_enabled() and runtime.can_tune(grad, grad) and runtime.is_unbatched(grad)
-    )
+# (the gradient from above, the result if it was asked for, the operands) -> one for each operand
+_Gradients = Callable[..., Sequence[Tensor | None]]
 
 
 class _Attach(torch.autograd.Function):
-    """Put a finished result on the graph. `define`, its portable form, serves higher orders."""
+    """Put a finished result on the graph of its operands."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        result, ctx.gradient, ctx.define, *operands = arguments
-        ctx.save_for_backward(*operands)
-        return result.clone()
+    def forward(ctx: Any, finished: tuple[Any, ...], *operands: Tensor | None) -> Tensor:
+        result, ctx.gradients, ctx.define, needs_result = finished
+        result = result.detach()
+        ctx.save_for_backward(result if needs_result else None, *operands)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *others = ctx.saved_tensors
-        if _is_plain_backward(grad):
-            grad_x = ctx.gradient(grad, x, *others)
-        else:
-            create_graph = torch.is_grad_enabled()
-            with torch.enable_grad():
-                result = ctx.define(x, *others)
-            (grad_x,) = torch.autograd.grad(result, x, grad, create_graph=create_graph)
-        return None, None, None, grad_x, *[None] * len(others)
+        result, *operands = ctx.saved_tensors
+        if runtime.is_plain_backward(grad):
+            grads = list(ctx.gradients(grad, result, *operands))
+            return None, *grads, *[None] * (len(operands) - len(grads))
+        wanted, create_graph = ctx.needs_input_grad[1:], torch.is_grad_enabled()
+        inputs = [operand for operand, needed in zip(operands, wanted, strict=True) if needed]
+        with torch.enable_grad():
+            result = ctx.define(*operands)
+        found = iter(torch.autograd.grad(result, inputs, grad, create_graph=create_graph))
+        return None, *[next(found) if needed else None for needed in wanted]
 
 
 def _attach(
     result: Tensor,
-    gradient: Callable[..., Tensor],
+    gradients: _Gradients,
     define: Callable[..., Tensor],
-    x: Tensor,
-    *others: Tensor | None,
-) -> Tensor | None:
-    if not is_finite(result):
-        return None
-    return (
-        _Attach.apply(result, gradient, define, x, *others) if runtime.records_grad(x) else result
-    )
+    *operands: Tensor | None,
+    needs_result: bool = False,
+) -> Tensor:
+    if any(map(runtime.records_grad, operands)):
+        return _Attach.apply((result, gradients, define, needs_result), *operands)
+    return result
 
 
-def variance(
-    x: Tensor, mask: Tensor, weights: Tensor | None, axes: Axes, estimate: Tensor
-) -> Tensor | None:
-    """As `portable.spread(...).variance()`, for weights that need no gradient."""
+def _penalty(gate: Tensor) -> Tensor:
+    """Turn a gate into 0 where it is open and -inf where it is shut, in place."""
+    return torch.threshold_(gate.sub_(1), -0.5, -math.inf)
+
+
+def moments(
+    x: Tensor, mask: Tensor, share: Tensor | None, axes: Axes, estimate: Tensor
+) -> tuple[Tensor, Tensor, Tensor | int]:
+    """The mean's offset from `estimate`, the uncorrected variance, and their divisor."""
     space = Workspace(estimate.dtype)
 
     def kernel(x: Tensor, mask: Tensor, share: Tensor | None, estimate: Tensor) -> Tensor:
@@ -179,42 +76,137 @@ def variance(
         terms = deviations if share is None else deviations * share
         return torch.stack([terms.sum(axes, True), terms.mul_(deviations).sum(axes, True)])
 
-    share = None if weights is None else portable.shares(x, mask, weights, axes)
     count = total_weight(mask, x, axes, space.dtype).clamp_min_(1) if share is None else 1
-    offset, square = reduce_in_blocks(kernel, axes, x.detach(), mask, share, estimate) / count
+    offset, square = reduce_in_blocks(kernel, axes, x.detach(), mask, share, estimate).div_(count)
+    return offset, square.addcmul(offset, offset, value=-1).clamp_min_(0), count
 
-    def gradient(grad: Tensor, x: Tensor, mask: Tensor, weights: Tensor | None) -> Tensor:
+
+def variance(
+    x: Tensor, mask: Tensor, weights: Tensor | None, axes: Axes, estimate: Tensor
+) -> Tensor | None:
+    """As `portable.spread(...).variance()`, for weights that need no gradient."""
+    share = None if weights is None else portable.shares(x, mask, weights, axes)
+    offset, result, count = moments(x, mask, share, axes, estimate)
+
+    def gradients(grad: Tensor, _: None, x: Tensor, mask: Tensor, __: Tensor) -> list[Tensor]:
         slope = (x - estimate).sub_(offset).mul_(2 * grad / count)
-        return cast(keep(slope if share is None else slope.mul_(share), mask, reuse=True), x.dtype)
+        slope = slope if share is None else slope.mul_(share)
+        return [cast(keep(slope, mask, reuse=True), x.dtype)]
 
     def define(x: Tensor, mask: Tensor, weights: Tensor | None) -> Tensor:
         return portable.spread(x, mask, weights, axes, estimate).variance()
 
-    return _attach((square - offset.square()).clamp_min_(0), gradient, define, x, mask, weights)
+    return _attach(result, gradients, define, x, mask, weights) if is_finite(result) else None
 
 
 def extreme(x: Tensor, mask: Tensor, axes: Axes, largest: bool) -> Tensor | None:
     """As `portable.extreme`."""
     space = Workspace(work_dtype(x))
-    pick = torch.amax if largest else torch.amin
+    pick, sign = (torch.amax, 1) if largest else (torch.amin, -1)
 
-    def kernel(x: Tensor, mask: Tensor) -> Tensor:
-        gate = space.gate(mask)
-        values = space.select(x, gate)
-        penalty = torch.threshold_(gate.sub_(1), -0.5, -math.inf)
-        return pick(values.add_(penalty) if largest else values.sub_(penalty), axes, True)
+    def search(select: bool) -> Tensor:
+        def kernel(x: Tensor, mask: Tensor) -> Tensor:
+            gate = space.gate(mask)
+            x = space.select(x, gate) if select else x
+            return pick(torch.add(x, _penalty(gate), alpha=sign, out=space.like(x)), axes, True)
 
-    best = reduce_in_blocks(kernel, axes, x.detach(), mask, combine=pick)
+        return reduce_in_blocks(kernel, axes, x.detach(), mask, combine=pick)
+
+    best = search(select=False)  # finite padding loses to the penalty alone
     if not is_finite(best):
-        best = keep(best, has_any(mask, x, axes))
-    best = cast(best, x.dtype)
+        best = keep(search(select=True) if best.isnan().any() else best, has_any(mask, x, axes))
+        if not is_finite(best):
+            return None
 
-    def gradient(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+    def gradients(grad: Tensor, best: Tensor, x: Tensor, mask: Tensor) -> list[Tensor]:
         hits = torch.eq(x, best, out=torch.empty_like(x)).mul_(as_gate(mask, x.dtype))
         ties = reduce_in_blocks(lambda part: part.sum(axes, True, dtype=space.dtype), axes, hits)
-        return gate_into(hits, cast(grad / ties, x.dtype), hits)
+        return [gate_into(hits, cast(grad / ties, x.dtype), hits)]
 
     def define(x: Tensor, mask: Tensor) -> Tensor:
         return portable.extreme(x, mask, axes, largest)
 
-    return _attach(best, gradient, define, x, mask)
+    return _attach(cast(best, x.dtype), gradients, define, x, mask, needs_result=True)
+
+
+def softmax(x: Tensor, mask: Tensor) -> Tensor | None:
+    """As `portable.softmax` along the last axis, in one buffer."""
+    result = torch.add(x.detach(), _penalty(as_gate(mask, x.dtype)), out=x.new_empty(x.shape))
+    torch.softmax(result, -1, out=result)
+    # A NaN anywhere in a row, or a row with nothing included, makes the whole row NaN.
+    if not is_finite(result[..., 0]):
+        return None
+
+    def gradients(grad: Tensor, result: Tensor, x: Tensor, mask: Tensor) -> list[Tensor]:
+        grad_x = torch.ops.aten._softmax_backward_data(grad, result, -1, x.dtype)
+        if is_finite(grad_x[..., 0]):
+            return [grad_x]
+        grad_x = torch.ops.aten._softmax_backward_data(keep(grad, mask), result, -1, x.dtype)
+        return [keep(grad_x, mask, reuse=True)]
+
+    def define(x: Tensor, mask: Tensor) -> Tensor:
+        return portable.softmax(x, mask, (x.ndim - 1,), log=False)
+
+    return _attach(result, gradients, define, x, mask, needs_result=True)
+
+
+def normalise(
+    x: Tensor,
+    mask: Tensor,
+    axes: Axes,
+    estimate: Tensor,
+    correction: float,
+    eps: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> portable.Normalised | None:
+    """As `portable.normalise` without weights: one buffer forward, and one backward."""
+    offset, variance, count = moments(x, mask, None, axes, estimate)
+    if not is_finite(variance):
+        return None
+    freedom = portable.freedom(x, mask, None, axes, correction, estimate.dtype)
+    inverse_std = portable.inverse_std(variance / freedom if correction else variance, eps)
+    scale = inverse_std if weight is None else inverse_std * weight.detach()
+    shift = -offset * scale if bias is None else bias.detach() - offset * scale
+    result = (x.detach() - estimate).mul_(scale).add_(shift)
+    result = cast(keep(result, mask, reuse=True), x.dtype)
+
+    def gradients(
+        grad: Tensor, _: None, x: Tensor, mask: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> list[Tensor | None]:
+        grad_x = gated(cast(grad, estimate.dtype), as_gate(mask, estimate.dtype))
+        # Sum first along the axes that the weight is constant on. The rest is small.
+        inner = tuple(axis for axis in axes if weight is None or weight.shape[axis] == 1)
+        space = Workspace(estimate.dtype)
+
+        def kernel(x: Tensor, mask: Tensor, grad: Tensor, estimate: Tensor) -> Tensor:
+            products = space.select(x, space.gate(mask), estimate).mul_(grad)
+            pair = [grad, products]
+            return torch.stack([part.sum(inner, True) for part in pair] if inner else pair)
+
+        plain, paired = reduce_in_blocks(kernel, inner, x, mask, grad_x, estimate)
+        paired = (paired - plain * offset) * inverse_std  # Σ grad · the normalised x
+        pulls = torch.stack([plain, paired]) * scale
+        mean_pull, spread_pull = pulls.sum([axis + 1 for axis in axes], True) / count
+        slope = spread_pull * inverse_std / freedom
+
+        def finish(grad_x: Tensor, x: Tensor, *small: Tensor) -> Tensor:
+            estimate, scale, slope, shift = small
+            deviations = torch.sub(x, estimate, out=space.like(x))
+            return grad_x.mul_(scale).addcmul_(deviations, slope, value=-1).add_(shift)
+
+        update_in_blocks(finish, grad_x, x, estimate, scale, slope, offset * slope - mean_pull)
+        return [
+            cast(keep(grad_x, mask, reuse=True), x.dtype),
+            None,
+            None if weight is None else paired.sum_to_size(weight.shape),
+            None if bias is None else plain.sum_to_size(bias.shape),
+        ]
+
+    def define(x: Tensor, mask: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return portable.normalise(
+            x, mask, None, axes, estimate, correction, eps, weight, bias
+        ).result
+
+    result = _attach(result, gradients, define, x, mask, weight, bias)
+    return portable.Normalised(result, estimate + offset, variance)

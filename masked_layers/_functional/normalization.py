@@ -1,6 +1,4 @@
-"""The statistics and the affine map behind the norm layers."""
-
-from typing import NamedTuple
+"""What the norm layers need beyond the core: their layout, stored statistics, and other ranks."""
 
 import torch
 from torch import Tensor
@@ -9,19 +7,11 @@ from .._core.alignment import as_bool, check_device, fits
 from .._core.checks import Axes, check_values
 from .._core.collectives import ProcessGroup, sum_over_ranks
 from .._core.counts import total_weight
-from .._core.dtypes import cast, work_dtype
-from .._core.portable import deviations_from, spread
+from .._core.dtypes import cast, float_dtype, work_dtype
+from .._core.portable import Normalised, deviations_from, inverse_std, rescale
 from .._core.reduce import estimate_mean
-from .._core.select import keep
 
-
-class Moments(NamedTuple):
-    """Statistics with `x`'s rank. The mean is `estimate + offset`."""
-
-    deviations: Tensor  # x - estimate, and 0 where excluded
-    estimate: Tensor
-    offset: Tensor
-    variance: Tensor
+Affine = tuple[Tensor | None, Tensor | None]  # weight and bias, with x's rank
 
 
 def align_channels_first(x: Tensor, mask: Tensor, channels: int, min_rank: int) -> Tensor:
@@ -43,17 +33,10 @@ def align_channels_first(x: Tensor, mask: Tensor, channels: int, min_rank: int) 
     return mask.unsqueeze(1)
 
 
-def local_moments(x: Tensor, mask: Tensor, axes: Axes) -> Moments:
-    """The statistics of the included entries along `axes`."""
-    estimate = estimate_mean(x, mask, None, axes)
-    centred = spread(x, mask, None, axes, estimate)
-    return Moments(centred.deviations, estimate, centred.offset, centred.variance())
-
-
-def global_moments(
-    x: Tensor, mask: Tensor, axes: Axes, group: ProcessGroup
-) -> tuple[Moments, Tensor]:
-    """The statistics and the count over all ranks, each rank weighed by its count."""
+def normalise_over_ranks(
+    x: Tensor, mask: Tensor, axes: Axes, eps: float, affine: Affine, group: ProcessGroup
+) -> tuple[Normalised, Tensor]:
+    """Normalise by the statistics of all ranks, each weighed by its count. Also the total count."""
     local_mean = estimate_mean(x, mask, None, axes)
     local_count = total_weight(mask, x, axes, local_mean.dtype).expand_as(local_mean)
     total, count = sum_over_ranks(torch.stack([local_mean * local_count, local_count]), group)
@@ -62,22 +45,16 @@ def global_moments(
     deviations = deviations_from(estimate, x, mask)
     sums = torch.stack([deviations.sum(axes, True), deviations.square().sum(axes, True)])
     offset, square = sum_over_ranks(sums, group) / divisor
-    return Moments(deviations, estimate, offset, (square - offset.square()).clamp_min(0)), count
+    variance = (square - offset.square()).clamp_min(0)
+    result = rescale(deviations, mask, offset, inverse_std(variance, eps), *affine)
+    return Normalised(cast(result, float_dtype(x)), estimate + offset, variance), count.flatten()[0]
 
 
-def stored_moments(x: Tensor, mask: Tensor, mean: Tensor, variance: Tensor) -> Moments:
-    """Running statistics `[C]`, in the form of measured ones."""
-    shape, work = (-1, *[1] * (x.ndim - 2)), work_dtype(x)
-    mean, variance = cast(mean, work).view(shape), cast(variance, work).view(shape)
-    return Moments(deviations_from(mean, x, mask), mean, torch.zeros_like(mean), variance)
-
-
-def normalise(
-    moments: Moments, mask: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None
+def normalise_by(
+    x: Tensor, mask: Tensor, mean: Tensor, variance: Tensor, eps: float, affine: Affine
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`, and 0 where excluded."""
-    variance = moments.variance + eps
-    scale = (variance if eps else torch.where(variance == 0, torch.inf, variance)).rsqrt()
-    scale = scale if weight is None else scale * weight
-    shift = -moments.offset * scale if bias is None else bias - moments.offset * scale
-    return keep(torch.addcmul(shift, moments.deviations, scale), mask, reuse=True)
+    """Normalise by running statistics `[C]`."""
+    shape, work = (-1, *[1] * (x.ndim - 2)), work_dtype(x)
+    deviations = deviations_from(cast(mean, work).view(shape), x, mask)
+    scale = inverse_std(cast(variance, work).view(shape), eps)
+    return cast(rescale(deviations, mask, 0, scale, *affine), float_dtype(x))

@@ -62,7 +62,7 @@ def masked_argmin(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False)
     return drop_axes(_locate_extreme(x, mask, axes, largest=False), axes, keepdim)
 
 
-def first_true(flags: Tensor, axis: int) -> Tensor:
+def _first_true(flags: Tensor, axis: int) -> Tensor:
     """The position of the first true entry along a non-empty axis, or 0."""
     return flags.to(torch.uint8).argmax(axis, keepdim=True)
 
@@ -78,7 +78,7 @@ def _locate_extreme(x: Tensor, mask: Tensor, axes: Axes, largest: bool) -> Tenso
     ties_with_filler = best == worst
     if is_free_to_read(best) and not ties_with_filler.any():
         return position
-    first = torch.where(has_any(mask, x, (axis,)), first_true(mask, axis), -1)
+    first = torch.where(has_any(mask, x, (axis,)), _first_true(mask, axis), -1)
     return torch.where(ties_with_filler, first, position)
 
 
@@ -114,6 +114,6 @@ def _locate_median(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     ordered = keep(x, mask, worst_value(x.dtype, largest=False)).sort(axis).values
     value = ordered.gather(axis, middle.expand(reduced_shape(x, (axis,))))
     smaller = (mask & (x < value)).sum(axis, keepdim=True)
-    middle = first_true((mask & (x == value)).cumsum(axis) + smaller > middle, axis)
+    middle = _first_true((mask & (x == value)).cumsum(axis) + smaller > middle, axis)
     is_nan = mask & x.isnan()
-    return torch.where(is_nan.any(axis, keepdim=True), first_true(is_nan, axis), middle)
+    return torch.where(is_nan.any(axis, keepdim=True), _first_true(is_nan, axis), middle)

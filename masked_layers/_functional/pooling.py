@@ -8,12 +8,11 @@ from torch import Tensor
 from .._core.alignment import align, from_left
 from .._core.axes import span_axes
 from .._core.checks import check_choice, check_values
-from .._core.counts import has_any, total_weight
+from .._core.counts import total_weight
 from .._core.dtypes import cast, float_dtype, sum_dtype, work_dtype
 from .._core.reduce import extreme, safe_sqrt, variance, weighted_sum
 from .._core.runtime import without_autocast
 from .._core.select import keep
-from .order import first_true
 
 Mode = str | Sequence[str]
 
@@ -23,6 +22,8 @@ MODES = (*WEIGHTED_MODES, "max", "min", "first", "last")
 
 def check_modes(mode: Mode, weights: Tensor | None = None) -> tuple[str, ...]:
     """Return `mode` as a tuple of known modes that can all use `weights`."""
+    if weights is None and isinstance(mode, str) and mode in MODES:
+        return (mode,)
     modes = tuple(mode) if isinstance(mode, (list, tuple)) and mode else (mode,)
     for name in modes:
         check_choice("mode", name, MODES)
@@ -68,6 +69,8 @@ def masked_pool(
     modes = check_modes(mode, weights)
     check_values("x", x, min_rank=2)
     mask, weights = align(from_left, x, mask, weights)
+    if mode == "mean":  # the commonest call, spared every step that it can be
+        return weighted_sum(x, mask, weights, (x.ndim - 2,), float_dtype(x), 0.0, keepdim=False)
     return concatenate([_pool(x, mask, weights, name).squeeze(-2) for name in modes])
 
 
@@ -94,9 +97,7 @@ def _pool(x: Tensor, mask: Tensor, weights: Tensor | None, mode: str) -> Tensor:
         return weighted_sum(x, mask, ranks, axes, float_dtype(x), eps=0.0)
     if x.shape[-2] == 0:
         return x.sum(-2, keepdim=True).to(x.dtype)
-    if mode == "first":
-        position = first_true(mask, -2)
-    else:
-        position = x.shape[-2] - 1 - first_true(mask.flip(-2), -2)
-    picked = x.gather(-2, position.expand(*x.shape[:-2], 1, x.shape[-1]))
-    return keep(picked, has_any(mask, x, axes))
+    flags = (mask if mode == "first" else mask.flip(-2)).to(torch.uint8)
+    is_occupied, position = flags.max(-2, keepdim=True)
+    position = position if mode == "first" else x.shape[-2] - 1 - position
+    return keep(x.gather(-2, position.expand(*x.shape[:-2], 1, x.shape[-1])), is_occupied.bool())

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from .._core.alignment import align_for_dim
-from .._core.axes import drop_axes
-from .._core.checks import Dim, check_choice, check_non_negative
+from .._core.checks import Dim, check_choice, check_flag, check_non_negative
 from .._core.dtypes import float_dtype, sum_dtype
 from .._core.reduce import weighted_sum
 
@@ -43,11 +42,10 @@ def masked_reductions(
     check_choice("reduction", reduction, ("sum", "mean"))
     check_non_negative("eps", eps)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
+    check_flag("keepdim", keepdim)
     if reduction == "sum":
-        result = weighted_sum(x, mask, weights, axes, sum_dtype(x, weights))
-    else:
-        result = weighted_sum(x, mask, weights, axes, float_dtype(x), eps)
-    return drop_axes(result, axes, keepdim)
+        return weighted_sum(x, mask, weights, axes, sum_dtype(x, weights), None, keepdim)
+    return weighted_sum(x, mask, weights, axes, float_dtype(x), eps, keepdim)
 
 
 def masked_sum(

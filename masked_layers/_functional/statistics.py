@@ -1,6 +1,5 @@
 """Variance, and centring and scaling by it."""
 
-import torch
 from torch import Tensor
 
 from .._core.alignment import align_for_dim
@@ -8,7 +7,7 @@ from .._core.axes import drop_axes
 from .._core.checks import Dim, check_non_negative
 from .._core.dtypes import cast, float_dtype
 from .._core.portable import spread
-from .._core.reduce import correct_variance, estimate_mean, safe_sqrt, variance
+from .._core.reduce import estimate_mean, normalise, safe_sqrt, variance
 from .._core.select import keep
 
 
@@ -108,8 +107,4 @@ def masked_standardize(
     check_non_negative("correction", correction)
     check_non_negative("eps", eps)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
-    centred = spread(x, mask, weights, axes, estimate_mean(x, mask, weights, axes))
-    var = correct_variance(centred.variance(), x, mask, weights, axes, correction) + eps
-    scale = torch.where(var == 0, torch.inf, var).rsqrt()
-    scaled = torch.addcmul(-centred.offset * scale, centred.deviations, scale)
-    return cast(keep(scaled, mask, reuse=True), float_dtype(x))
+    return normalise(x, mask, weights, axes, correction, eps).result

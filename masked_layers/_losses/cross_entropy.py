@@ -16,6 +16,7 @@ from .._core.checks import (
     check_values,
 )
 from .._core.dtypes import cast, loss_dtype
+from .._core.rows import map_rows
 from .._core.select import keep
 from .elementwise import Loss
 from .tally import reduce_loss
@@ -166,18 +167,13 @@ class _Labels:
         self, x: Tensor, mask: Tensor, project: Callable[[Tensor], Tensor], drop: bool
     ) -> Tensor:
         """The loss at each position. Excluded rows are dropped if `drop`, or else zeroed."""
-        flat = mask.flatten()
-        rows, target = x.flatten(0, -2), self.target.flatten(0, mask.ndim - 1)
-        if not drop:
-            target = keep(target, flat.unsqueeze(1) if self.is_soft else flat)
-            return self._score(project(keep(rows, flat.unsqueeze(1))), target).view(mask.shape)
-        included = flat.nonzero().squeeze(1)
-        if len(included) == len(flat):
-            return self._score(project(rows), target).view(mask.shape)
-        loss = self._score(
-            project(rows.index_select(0, included)), target.index_select(0, included)
-        )
-        return loss.new_zeros(flat.shape).index_put((included,), loss).view(mask.shape)
+        if drop:
+            return map_rows(
+                lambda rows, target: self._score(project(rows), target), mask, x, self.target
+            )
+        rows = keep(x, mask.unsqueeze(-1)).flatten(0, -2)
+        target = keep(self.target, mask.unsqueeze(-1) if self.is_soft else mask)
+        return self._score(project(rows), target.flatten(0, mask.ndim - 1)).view(mask.shape)
 
     def _score(self, logits: Tensor, target: Tensor) -> Tensor:
         # Spelled out, because F.cross_entropy with reduction="none" does not export to ONNX.

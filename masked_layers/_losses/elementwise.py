@@ -1,14 +1,18 @@
 """Losses that compare an input with a target of the same shape."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._core import runtime
 from .._core.alignment import align, check_device, from_left, from_right
 from .._core.checks import check_non_negative, check_tensor, check_values
 from .._core.dtypes import cast, loss_dtype
+from .._core.rows import is_worth_dropping, map_rows
 from .._core.select import keep
 from .tally import reduce_loss
 
@@ -16,10 +20,18 @@ from .tally import reduce_loss
 Loss = Any
 
 
-def _prepare(
-    input: Tensor, target: Tensor, mask: Tensor, weights: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Check and align the arguments, and give input and target the dtype of the loss."""
+def _compare(
+    function: Callable[..., Tensor],
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor,
+    weights: Tensor | None,
+    average: str,
+    count_empty: bool,
+    reduction: str,
+    pos_weight: Tensor | None = None,
+) -> Loss:
+    """Apply one of torch's elementwise losses, and reduce it."""
     check_values("input", input)
     check_tensor("target", target)
     check_device("target", target, input)
@@ -30,7 +42,34 @@ def _prepare(
         )
     mask, weights = align(from_left, input, mask, weights)
     dtype = torch.promote_types(loss_dtype(input), loss_dtype(target))
-    return cast(input, dtype), cast(target, dtype), mask, weights
+    options = {"reduction": "none"} | _pos_weight_option(pos_weight, input, dtype)
+
+    def losses(input: Tensor, target: Tensor) -> Tensor:
+        return function(cast(input, dtype), cast(target, dtype), **options)
+
+    if pos_weight is None and reduction != "none" and runtime.can_tune(input, mask, target):
+        marks = [mask] if weights is None else [mask, weights]
+        rank = max([1, *(a + 1 for part in marks for a, size in enumerate(part.shape) if size > 1)])
+        positions = mask.flatten(rank - 1).expand(input.shape[:rank])
+        if rank < input.ndim and is_worth_dropping(input, positions):
+            # Each included position becomes one loss, which counts for all of its entries.
+            loss = map_rows(lambda *rows: losses(*rows).flatten(1).sum(1), positions, input, target)
+            weights = None if weights is None else weights.flatten(rank - 1)
+            width = loss.new_full((), input.numel() // positions.numel())
+            return reduce_loss(loss, positions, weights, average, count_empty, reduction, width)
+    # The reduction drops excluded losses. Only a derivative could bring their NaN back.
+    if any(runtime.may_be_differentiated(t) for t in (input, target, pos_weight) if t is not None):
+        input, target = keep(input, mask), keep(target, mask)
+    return reduce_loss(losses(input, target), mask, weights, average, count_empty, reduction)
+
+
+def _pos_weight_option(
+    pos_weight: Tensor | None, input: Tensor, dtype: torch.dtype
+) -> dict[str, Any]:
+    if pos_weight is None:
+        return {}
+    check_tensor("pos_weight", pos_weight)
+    return {"pos_weight": cast(from_right("pos_weight", pos_weight, input), dtype)}
 
 
 def masked_mse_loss(
@@ -59,9 +98,7 @@ def masked_mse_loss(
         >>> masked_mse_loss(torch.ones(2), torch.tensor([3.0, torch.nan]), torch.tensor([1, 0]))
         tensor(4.)
     """
-    input, target, mask, weights = _prepare(input, target, mask, weights)
-    loss = keep(input - target, mask, reuse=True).square()
-    return reduce_loss(loss, mask, weights, average, count_empty, reduction)
+    return _compare(F.mse_loss, input, target, mask, weights, average, count_empty, reduction)
 
 
 def masked_l1_loss(
@@ -80,9 +117,7 @@ def masked_l1_loss(
         >>> masked_l1_loss(torch.ones(2), torch.tensor([3.0, torch.nan]), torch.tensor([1, 0]))
         tensor(2.)
     """
-    input, target, mask, weights = _prepare(input, target, mask, weights)
-    loss = keep(input - target, mask, reuse=True).abs()
-    return reduce_loss(loss, mask, weights, average, count_empty, reduction)
+    return _compare(F.l1_loss, input, target, mask, weights, average, count_empty, reduction)
 
 
 def masked_huber_loss(
@@ -107,11 +142,16 @@ def masked_huber_loss(
     check_non_negative("delta", delta)
     if delta == 0:
         raise ValueError("delta must be positive, got 0. For no quadratic part use masked_l1_loss.")
-    input, target, mask, weights = _prepare(input, target, mask, weights)
-    error = keep(input - target, mask, reuse=True)
-    zeros = error.new_zeros(()).expand_as(error)
-    loss = F.huber_loss(error, zeros, reduction="none", delta=delta)
-    return reduce_loss(loss, mask, weights, average, count_empty, reduction)
+    return _compare(
+        partial(F.huber_loss, delta=delta),
+        input,
+        target,
+        mask,
+        weights,
+        average,
+        count_empty,
+        reduction,
+    )
 
 
 def masked_binary_cross_entropy_with_logits(
@@ -135,11 +175,14 @@ def masked_binary_cross_entropy_with_logits(
         >>> masked_binary_cross_entropy_with_logits(torch.zeros(2), target, mask)
         tensor(0.6931)
     """
-    input, target, mask, weights = _prepare(input, target, mask, weights)
-    if pos_weight is not None:
-        check_tensor("pos_weight", pos_weight)
-        pos_weight = cast(from_right("pos_weight", pos_weight, input), input.dtype)
-    loss = F.binary_cross_entropy_with_logits(
-        keep(input, mask), keep(target, mask), pos_weight=pos_weight, reduction="none"
+    return _compare(
+        F.binary_cross_entropy_with_logits,
+        input,
+        target,
+        mask,
+        weights,
+        average,
+        count_empty,
+        reduction,
+        pos_weight,
     )
-    return reduce_loss(loss, mask, weights, average, count_empty, reduction)

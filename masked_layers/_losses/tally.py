@@ -15,6 +15,7 @@ from .._core.collectives import ProcessGroup, sum_over_ranks
 from .._core.counts import has_any, total_weight
 from .._core.dtypes import cast, loss_dtype, widest_float
 from .._core.reduce import weighted_sum
+from .._core.runtime import is_free_to_read
 from .._core.select import keep
 
 AVERAGES = ("token", "sequence", "sequence_sum")
@@ -86,6 +87,8 @@ class Tally:
 
     def mean(self) -> Tensor:
         """`total / weight` in the dtype of the loss, or 0 if the weight is 0."""
+        if is_free_to_read(self.weight) and not self.weight.ndim and self.weight.item():
+            return cast(self.total / self.weight, self._dtype)
         is_empty = self.weight == 0
         mean = self.total.masked_fill(is_empty, 0) / self.weight.masked_fill(is_empty, 1)
         return cast(mean, self._dtype)
@@ -170,8 +173,8 @@ def tally_aligned(
         marks = marks * counts_as
     if average == "token":
         axes = tuple(range(loss.ndim))
-        total = weighted_sum(loss, mask, weights, axes, dtype).squeeze()
-        return Tally._from_parts(total, total_weight(marks, loss, axes, wide).squeeze(), dtype)
+        total = weighted_sum(loss, mask, weights, axes, dtype, keepdim=False)
+        return Tally._from_parts(total, total_weight(marks, loss, axes, wide, keepdim=False), dtype)
 
     # A spare last axis gives the rows of a rank-1 loss something to reduce.
     loss, mask, marks = loss.unsqueeze(-1), mask.unsqueeze(-1), marks.unsqueeze(-1)

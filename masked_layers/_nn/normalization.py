@@ -8,15 +8,12 @@ from torch import Tensor, nn
 from .._core.checks import check_flag, check_non_negative, check_size
 from .._core.collectives import ProcessGroup, world_size
 from .._core.counts import total_weight
-from .._core.dtypes import cast, float_dtype
-from .._core.reduce import estimate_mean
+from .._core.reduce import estimate_mean, normalise
 from .._functional.normalization import (
-    Moments,
+    Affine,
     align_channels_first,
-    global_moments,
-    local_moments,
-    normalise,
-    stored_moments,
+    normalise_by,
+    normalise_over_ranks,
 )
 
 Device = torch.device | str | None
@@ -56,11 +53,11 @@ class _AffineNorm(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _normalise(self, moments: Moments, mask: Tensor, channel_shape: tuple[int, ...]) -> Tensor:
-        shape = channel_shape + (1,) * (mask.ndim - 1 - len(channel_shape))
+    def _affine(self, rank: int, *channels: int) -> Affine:
+        """The weight and bias with `rank` axes, the channels being split as given."""
+        shape = (1, *channels, *[1] * (rank - 1 - len(channels)))
         weight = None if self.weight is None else self.weight.view(shape)
-        bias = None if self.bias is None else self.bias.view(shape)
-        return normalise(moments, mask, self.eps, weight, bias)
+        return weight, None if self.bias is None else self.bias.view(shape)
 
 
 class _RunningNorm(_AffineNorm):
@@ -178,26 +175,22 @@ class MaskedBatchNorm(_RunningNorm):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = align_channels_first(x, mask, self.num_features, min_rank=2)
-        axes = (0, *range(2, x.ndim))
+        axes, affine = (0, *range(2, x.ndim)), self._affine(x.ndim, -1)
         if not self.training and self.running_mean is not None:
-            moments = stored_moments(x, mask, self.running_mean, self.running_var)
-        elif self.training and self.sync and world_size(self.process_group) > 1:
-            moments, count = global_moments(x, mask, axes, self.process_group)
-            self._update(moments, count.flatten()[0])
+            return normalise_by(x, mask, self.running_mean, self.running_var, self.eps, affine)
+        if self.training and self.sync and world_size(self.process_group) > 1:
+            batch, count = normalise_over_ranks(x, mask, axes, self.eps, affine, self.process_group)
         else:
-            moments = local_moments(x, mask, axes)
-            self._update(moments, total_weight(mask, x, axes, moments.variance.dtype).squeeze())
-        return cast(self._normalise(moments, mask, (-1,)), float_dtype(x))
-
-    def _update(self, moments: Moments, count: Tensor) -> None:
-        if not (self.training and self.track_running_stats):
-            return
-        counts = count > 1
-        self.num_batches_tracked.add_(counts.long())
-        batches = self.num_batches_tracked.to(count.dtype).clamp_min(1)
-        rate = 1 / batches if self.momentum is None else self.momentum
-        mean = moments.estimate + moments.offset
-        self._track(mean, _unbiased(moments.variance, count), counts, rate)
+            batch = normalise(x, mask, None, axes, 0, self.eps, *affine)
+            count = total_weight(mask, x, axes, batch.variance.dtype).squeeze()
+        if self.training and self.track_running_stats:
+            counts = count > 1
+            self.num_batches_tracked.add_(counts.long())
+            rate: Tensor | float | None = self.momentum
+            if rate is None:
+                rate = 1 / self.num_batches_tracked.to(count.dtype).clamp_min(1)
+            self._track(batch.mean, _unbiased(batch.variance, count), counts, rate)
+        return batch.result
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, sync={self.sync}"
@@ -233,18 +226,17 @@ class MaskedInstanceNorm(_RunningNorm):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = align_channels_first(x, mask, self.num_features, min_rank=3)
-        axes = tuple(range(2, x.ndim))
+        axes, affine = tuple(range(2, x.ndim)), self._affine(x.ndim, -1)
         if self.track_running_stats and not self.training:
-            moments = stored_moments(x, mask, self.running_mean, self.running_var)
-        else:
-            moments = local_moments(x, mask, axes)
-            if self.track_running_stats and self.momentum:  # torch reads None as 0 here
-                count = total_weight(mask, x, axes, moments.variance.dtype)
-                counts = count > 1
-                mean = estimate_mean(moments.estimate + moments.offset, counts, None, (0,))
-                variance = estimate_mean(_unbiased(moments.variance, count), counts, None, (0,))
-                self._track(mean, variance, counts.expand_as(moments.variance).any(), self.momentum)
-        return cast(self._normalise(moments, mask, (-1,)), float_dtype(x))
+            return normalise_by(x, mask, self.running_mean, self.running_var, self.eps, affine)
+        each = normalise(x, mask, None, axes, 0, self.eps, *affine)
+        if self.track_running_stats and self.momentum:  # torch reads None as 0 here
+            count = total_weight(mask, x, axes, each.variance.dtype)
+            counts = count > 1
+            mean = estimate_mean(each.mean, counts, None, (0,))
+            variance = estimate_mean(_unbiased(each.variance, count), counts, None, (0,))
+            self._track(mean, variance, counts.expand_as(each.mean).any(), self.momentum)
+        return each.result
 
 
 class MaskedGroupNorm(_AffineNorm):
@@ -281,8 +273,9 @@ class MaskedGroupNorm(_AffineNorm):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = align_channels_first(x, mask, self.num_channels, min_rank=2).unsqueeze(1)
         groups = (self.num_groups, self.num_channels // self.num_groups)
-        moments = local_moments(x.unflatten(1, groups), mask, tuple(range(2, mask.ndim)))
-        return cast(self._normalise(moments, mask, groups).flatten(1, 2), float_dtype(x))
+        axes, affine = tuple(range(2, mask.ndim)), self._affine(mask.ndim, *groups)
+        grouped = normalise(x.unflatten(1, groups), mask, None, axes, 0, self.eps, *affine)
+        return grouped.result.flatten(1, 2)
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"

@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from .._core.alignment import align, from_left
 from .._core.checks import check_flag, check_size, check_values
 from .._core.dtypes import cast, float_dtype, work_dtype
-from .._core.reduce import safe_sqrt, variance, weighted_sum
+from .._core.reduce import safe_sqrt, softmax, variance, weighted_sum
+from .._core.rows import is_worth_dropping, map_rows
+from .._core.runtime import can_tune
 from .._core.select import keep
 from .._functional.pooling import Mode, check_modes, concatenate, masked_pool
-from .._functional.softmax import normalise
 
 _MAX_SCORER_WIDTH = 128
 
@@ -86,14 +87,19 @@ class MaskedAttentionPool(nn.Module):
                 f"{list(x.shape)} and a mask lined up as {list(mask.shape)}."
             )
         axes, work = (x.ndim - 2,), work_dtype(x)
-        clean = cast(keep(x, mask), self.hidden.weight.dtype)
-        scores = cast(self.score(self.hidden(clean).tanh()), work)
-        attention = normalise(scores, mask, axes, log=False).unsqueeze(-1)
+        if can_tune(x, mask) and is_worth_dropping(x, mask):
+            scores = map_rows(self._score, mask.squeeze(-1).expand(x.shape[:-1]), x)
+        else:
+            scores = self._score(keep(x, mask))
+        attention = softmax(cast(scores, work), mask, axes).unsqueeze(-1)
         by_head, mask = x.unflatten(-1, (self.heads, -1)), mask.unsqueeze(-1)
         pooled = [weighted_sum(by_head, mask, attention, axes, work)]
         if self.std:
             pooled.append(safe_sqrt(variance(by_head, mask, attention, axes, correction=0)))
         return cast(concatenate([part.flatten(-3) for part in pooled]), float_dtype(x))
+
+    def _score(self, x: Tensor) -> Tensor:
+        return self.score(self.hidden(cast(x, self.hidden.weight.dtype)).tanh())
 
     def extra_repr(self) -> str:
         return f"{self.features}, heads={self.heads}, std={self.std}"

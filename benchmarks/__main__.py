@@ -1,0 +1,123 @@
+"""Race this library against its peers, and print the results as Markdown."""
+
+import argparse
+import re
+from dataclasses import replace
+from itertools import product
+from math import log2, nan, prod
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from tabulate import tabulate
+
+from .averaging import share_of_a_step
+from .contenders import OPERATIONS
+from .measure import peak_bytes, race
+from .rows import SWEEP_SHAPES, SWEPT, TABLE, Row
+
+PEERS = ("shortcut", "torch's own", "compiled", "unmasked")
+
+
+def best_by_hand(times: dict[str, float]) -> str:
+    return min((name for name in times if name.startswith("by hand")), key=times.__getitem__)
+
+
+def table(options: argparse.Namespace) -> None:
+    lines = []
+    for row in (row for row in TABLE if re.search(options.only, str(row))):
+        jobs = row.jobs(options.device, "all")
+        times = race(jobs, options.device, 10 * options.seconds)
+        ours, hand = times["ours"], best_by_hand(times)
+        ratios = [f"{times[name] / ours:.2f}" if name in times else "" for name in (hand, *PEERS)]
+        peaks = [f"{peak_bytes(jobs[name], options.device) / 2**20:.1f}" for name in ("ours", hand)]
+        lines.append([row, f"{ours * 1e3:.3g}", *ratios, " / ".join(peaks)])
+    headers = ["Work", "ms", "by hand", *PEERS, "peak MiB, ours / by hand"]
+    print(tabulate(lines, headers, "github", disable_numparse=True))
+
+
+def sweep(options: argparse.Namespace) -> None:
+    settings = list(product(SWEEP_SHAPES, (False, True), (0.5, 1)))
+    results = {}
+    for name in (name for name in SWEPT if re.search(options.only, name)):
+        results[name] = []
+        for shape, backward, share in settings:
+            ratio = nan
+            if OPERATIONS[name].has_gradient or not backward:
+                jobs = Row(name, shape, backward=backward, share=share).jobs(
+                    options.device, "by hand"
+                )
+                times = race(jobs, options.device, options.seconds)
+                ratio = times[best_by_hand(times)] / times["ours"]
+            results[name].append(ratio)
+        print(f"{name:28}", *(f"{ratio:6.2f}" for ratio in results[name]), flush=True)
+
+    labels = [
+        f"{prod(shape) / 1e6:.2g}M\n{'+bwd' if backward else 'fwd'}\n{share:.0%}"
+        for shape, backward, share in settings
+    ]
+    figure = Figure(figsize=(9.5, 2 + 0.28 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    colours = [list(map(log2, ratios)) for ratios in results.values()]
+    axes.imshow(colours, cmap="RdBu", vmin=-4, vmax=4, aspect="auto")
+    for y, ratios in enumerate(results.values()):
+        for x, ratio in enumerate(ratios):
+            text = "" if ratio is nan else f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}"
+            style = {
+                "color": "white" if ratio > 6 else "black",
+                "weight": "bold" if ratio < 1 / 1.2 else None,
+            }
+            axes.text(x, y, text, ha="center", va="center", size="small", **style)
+    axes.set_yticks(range(len(results)), results)
+    axes.set_xticks(range(len(labels)), labels)
+    axes.set_xlabel("entries, pass, share included")
+    axes.set_title("Speed against the best hand-written form. Bold: more than 1.2× slower")
+    options.plot.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(options.plot, dpi=100)
+    print(f"The plot is in {options.plot}")
+
+
+def scaling(options: argparse.Namespace) -> None:
+    """Ten times the batch, and ten times the length, from a size that no cache holds."""
+    lines = []
+    for name in (name for name in SWEPT if re.search(options.only, name)):
+        row = Row(name, (32, 512, 768), backward=OPERATIONS[name].has_gradient)
+        shapes = {"usual": row.shape, "batch": (320, 512, 768), "length": (32, 5120, 768)}
+        times, peaks = {}, {}
+        for label, shape in shapes.items():
+            job = replace(row, shape=shape).jobs(options.device, "none")
+            times[label] = race(job, options.device, 0, min_rounds=3)["ours"]
+            peaks[label] = peak_bytes(job["ours"], options.device)
+        lines.append(
+            [name, *(m[k] / m["usual"] for m in (times, peaks) for k in ("batch", "length"))]
+        )
+    headers = ["With backward", "time, 10× batch", "10× length", "memory, 10× batch", "10× length"]
+    print(tabulate(lines, headers, "github", floatfmt=".1f"))
+
+
+def averaging(options: argparse.Namespace) -> None:
+    print(f"ExactLossAveraging takes {share_of_a_step(options.device.type):.2%} of training.")
+
+
+PARTS = {part.__name__: part for part in (table, sweep, scaling, averaging)}
+
+
+def main(args: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["table", "sweep"])
+    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each cell of the sweep")
+    parser.add_argument("--plot", type=Path, default="runs/speed.png")
+    options = parser.parse_args(args)
+    torch.set_num_threads(options.threads)
+    print(f"torch {torch.__version__} on {options.device}, {options.threads} threads.")
+    print("A ratio is the peer's time over ours: above 1, we are faster.")
+    for part in options.parts:
+        print()
+        PARTS[part](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""What is raced: an operation at a size."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .contenders import OPERATIONS, Form, Masks
+from .measure import Job
+
+LARGE, MEDIUM, SMALL = (64, 512, 768), (32, 128, 384), (8, 128, 64)
+
+
+@dataclass(frozen=True)
+class Row:
+    operation: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    backward: bool = False
+    share: float = 0.5
+
+    def __str__(self) -> str:
+        notes = [self.operation, f"`{list(self.shape)}`".replace(" ", "")]
+        notes += [str(self.dtype).removeprefix("torch.")] * (self.dtype != torch.float32)
+        notes += [f"{self.share:.0%} included"] * (self.share != 0.5)
+        return ", ".join(notes + ["with backward"] * self.backward)
+
+    def jobs(
+        self, device: torch.device, peers: Literal["none", "by hand", "all"]
+    ) -> dict[str, Job]:
+        """One job for each contender, after checking that it computes what ours does."""
+        torch.manual_seed(0)
+        torch.set_grad_enabled(self.backward)  # here, so that no job pays for a context manager
+        forms = OPERATIONS[self.operation]
+        x = torch.randn(self.shape, device=device).to(self.dtype).requires_grad_(self.backward)
+        mask_shape = tuple(self.shape[axis] for axis in forms.mask_axes) or self.shape
+        masks = Masks(x, mask_shape, self.share)
+        entrants = {"ours": forms.ours}
+        if peers != "none":
+            entrants |= {f"by hand {i}": f for i, f in enumerate([*forms.by_hand, forms.selecting])}
+        if peers == "all":
+            torch.compiler.reset()
+            compiled = forms.selecting and torch.compile(forms.selecting, dynamic=False)
+            entrants |= {"shortcut": forms.shortcut, "torch's own": forms.torch_own}
+            entrants |= {"compiled": compiled, "unmasked": forms.unmasked}
+
+        with torch.no_grad():
+            wanted = forms.ours(x, masks)
+        from_above = torch.ones_like(wanted) if self.backward else None
+        jobs = {n: partial(_run, f, x, masks, from_above) for n, f in entrants.items() if f}
+        for name, job in jobs.items():
+            if name not in ("ours", "unmasked"):
+                slack = 1e-3 if self.dtype == torch.float32 else 2e-2
+                torch.testing.assert_close(
+                    job(), wanted, rtol=slack, atol=slack, msg=f"{self}: {name}"
+                )
+        return jobs
+
+
+def _run(form: Form, x: Tensor, masks: Masks, from_above: Tensor | None) -> Tensor:
+    result = form(x, masks)
+    if from_above is not None:
+        torch.autograd.grad(result, [x, *masks.learned()], from_above, allow_unused=True)
+    return result
+
+
+TABLE = [
+    Row("mean pool", LARGE),
+    Row("mean pool", LARGE, torch.bfloat16),
+    Row("mean pool", LARGE, torch.float16),
+    Row("mean pool", LARGE, backward=True),
+    Row("mean pool", LARGE, torch.bfloat16, backward=True),
+    Row("mean pool", LARGE, share=1),
+    Row("mean pool", MEDIUM),
+    Row("mean pool", (8, 32, 64)),
+    Row("weighted mean pool", LARGE),
+    Row("mean, per-entry mask", (4096, 4096)),
+    Row("mean, per-entry float mask", (4096, 4096)),
+    Row("mean, channels first", (64, 768, 512)),
+    Row("mean, pair mask", (4, 256, 256, 128)),
+    Row("max pool", LARGE),
+    Row("variance", LARGE),
+    Row("softmax", LARGE),
+    Row("batch norm", (32, 256, 1024), backward=True),
+    Row("linear cross-entropy", (4, 512, 256), backward=True, share=0.15),
+]
+
+# These need other shapes, and are in the table.
+SWEPT = [name for name in OPERATIONS if name not in ("mean, pair mask", "linear cross-entropy")]
+SWEEP_SHAPES = (SMALL, MEDIUM, (32, 512, 768))
