@@ -48,7 +48,7 @@ def per_row(function, empty=0.0):
         like = function(x.new_ones(3, x.shape[-1]), x.new_ones(3, 1), layer)
         return torch.stack(
             [
-                function(row[m], w[m, None], layer) if m.any() else torch.full_like(like, empty)
+                function(row[m], w[m][:, None], layer) if m.any() else torch.full_like(like, empty)
                 for row, m, w in zip(x, mask, weights, strict=True)
             ]
         )
@@ -62,7 +62,9 @@ def scattered(packed, mask, fill=0.0):
 
 def per_position(function, fill=0.0):
     def oracle(x, mask, weights, layer):
-        rows = [(row[m], w[m, None]) for row, m, w in zip(x, mask, weights, strict=True) if m.any()]
+        rows = [
+            (row[m], w[m][:, None]) for row, m, w in zip(x, mask, weights, strict=True) if m.any()
+        ]
         return scattered(torch.cat([function(*row, layer) for row in rows]), mask, fill)
 
     return oracle
@@ -189,7 +191,7 @@ def averaged(how):
     return Operation(
         f"average_loss:{how}",
         lambda x, m, w, _: ml.average_loss(x, m, weights=w, average=how),
-        lambda x, m, w, _: average(x[m], w[m, None], m, how),
+        lambda x, m, w, _: average(x[m], w[m][:, None], m, how),
         weighted=True,
         result="loss",
     )
@@ -203,7 +205,7 @@ def elementwise(name, twin, how="token"):
 
     def oracle(x, mask, weights, _):
         losses = twin(x[mask][:, :2], x[mask][:, 2:], reduction="none")
-        return average(losses, weights[mask, None], mask, how)
+        return average(losses, weights[mask][:, None], mask, how)
 
     return Operation(name, call, oracle, weighted=True, result="loss")
 
@@ -215,7 +217,7 @@ def labels(x, mask):
 def cross_entropy(x, mask, weights, layer):
     logits = x[mask] if layer is None else layer(x[mask])
     losses = F.cross_entropy(logits, labels(x, mask)[mask], reduction="none")
-    return average(losses[:, None], weights[mask, None], mask, "token")
+    return average(losses[:, None], weights[mask][:, None], mask, "token")
 
 
 def linear_cross_entropy(x, mask, weights, layer):
@@ -367,7 +369,7 @@ OPERATIONS = [
     Operation(
         "Tally",
         lambda x, m, w, _: sum([ml.Tally.of(x, m, weights=w)] * 2).mean(),
-        lambda x, m, w, _: average(x[m], w[m, None], m, "token"),
+        lambda x, m, w, _: average(x[m], w[m][:, None], m, "token"),
         weighted=True,
         result="loss",
     ),

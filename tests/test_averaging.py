@@ -19,6 +19,8 @@ from . import training
 from .ranks import run_ranks
 from .training import CLIP, WINDOWS, build_model, distance, micro_batch, token_tally, uncut_run
 
+FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
+
 
 def train(rank, how="exact", wrap="ddp", group=None, sparse=False, scaler=None, resume_at=None):
     model = wrapped = build_model(sparse)
@@ -68,7 +70,8 @@ def every_set_up(rank, size):
     results["warnings"] = sum("window was empty" in str(warning.message) for warning in caught)
     results["stock"] = train(rank, "stock")
     results["terms"] = train(rank, "terms")
-    results["fsdp"] = train(rank, wrap="fsdp")
+    if FSDP_RUNS_ON_CPU:
+        results["fsdp"] = train(rank, wrap="fsdp")
     results["sparse"] = train(rank, sparse=True)
     results["scaler"] = train(rank, scaler=torch.amp.GradScaler("cpu"))
     results["resumed"] = train(rank, resume_at=1)
@@ -89,7 +92,9 @@ pytestmark = pytest.mark.xdist_group("averaging")  # so that the ranks run once
     ("set_up", "options"),
     [
         ("ddp", {}),
-        ("fsdp", {}),
+        pytest.param(
+            "fsdp", {}, marks=pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="old torch")
+        ),
         ("terms", {"terms": True}),
         ("sparse", {"clip": math.inf}),
         ("scaler", {"skip": [1]}),

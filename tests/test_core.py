@@ -150,7 +150,9 @@ def test_overflows_only_if_the_true_value_does(dtype, path):
     assert not ml.masked_sum(x, mask, 0).any()
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, torch.vmap], ids=["tuned", "portable"])
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, torch.vmap, torch.compile], ids=["tuned", "portable", "compiled"]
+)
 @pytest.mark.parametrize("shape", [(2**22,), (2**18, 16)], ids=["entries", "rows"])
 def test_no_drift_over_millions_of_entries(shape, transform):
     x = torch.full(shape, 0.1)
@@ -213,7 +215,7 @@ def test_changing_the_mask_before_backward_is_an_error_not_a_wrong_gradient(path
     result = ml.masked_pool(x, mask)
     mask[0] = False
     with pytest.raises(RuntimeError, match="modified.*inplace"):
-        result.backward()
+        result.sum().backward()
 
 
 X, MASK = torch.ones(2, 3, 4), torch.ones(2, 3, 1)

@@ -88,7 +88,7 @@ ELEMENTWISE = [
 
 @pytest.mark.parametrize(("ours", "theirs", "options"), ELEMENTWISE)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_elementwise_losses(ours, theirs, options, reduction):
+def test_elementwise_losses(ours, theirs, options, reduction, path):
     input, target = torch.rand(2, *MASK.shape, 3).masked_fill(~MASK[..., None], math.nan)
     result = ours(input.requires_grad_(), target, MASK, reduction=reduction, **options)
     wanted = theirs(input[MASK], target[MASK], reduction=reduction, **options)
@@ -96,6 +96,18 @@ def test_elementwise_losses(ours, theirs, options, reduction):
         assert not result[~MASK].any()
         result = result[MASK]
     assert_close((result, gradients(result, input)), (wanted, gradients(wanted, input)))
+
+
+@pytest.mark.parametrize("average", ["token", "sequence"])
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_elementwise_losses_on_wide_rows(average, needs_grad):
+    input, target = torch.randn(2, *MASK.shape, 8, 128).masked_fill(
+        ~MASK[..., None, None], math.nan
+    )
+    rows = [F.mse_loss(a[m], b[m]) for a, b, m in zip(input, target, MASK, strict=True) if m.any()]
+    wanted = F.mse_loss(input[MASK], target[MASK]) if average == "token" else sum(rows) / len(rows)
+    input.requires_grad_(needs_grad)
+    assert_close(ml.masked_mse_loss(input, target, MASK, average=average), wanted)
 
 
 @pytest.mark.parametrize("linear", [False, True])

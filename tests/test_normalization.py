@@ -132,6 +132,9 @@ def sync_rank(rank, size):
     result.backward(from_above)
     synced = result.detach(), x.grad, layer.weight.grad, copy.deepcopy(layer.state_dict())
 
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, mask)
+    assert_close((compiled, *torch.autograd.grad(compiled, x, from_above)), (result, x.grad))
+
     pair = torch.distributed.new_group([0, 1])
     if rank < 2:
         layer = ml.MaskedBatchNorm(4, momentum=1, sync=True, process_group=pair).double()

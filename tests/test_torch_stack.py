@@ -10,6 +10,8 @@ from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import masked_layers as ml
+
 from .operations import MASK, OPERATIONS, batch, expected, gradients
 from .test_rules import is_differentiable, over, track, with_and_without_weights
 
@@ -176,3 +178,37 @@ def test_activation_checkpointing_and_inference_mode(operation, path, device):
         assert_close(bound(x.clone(), mask.clone()), expected(operation, x, mask))
     result = checkpoint(bound, x.requires_grad_(), mask, use_reentrant=False)
     assert_close(gradients(result, x), gradients(expected(operation, x, mask), x))
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = torch.nn.Conv1d(4, 6, 3, padding=1)
+        norms = [ml.MaskedBatchNorm(6), ml.MaskedGroupNorm(2, 6), ml.MaskedInstanceNorm(6)]
+        pools = [
+            ml.MaskedPool(["mean", "max", "std", "last"]),
+            ml.MaskedAttentionPool(6, 2, std=True),
+        ]
+        self.norms, self.pools = torch.nn.ModuleList(norms), torch.nn.ModuleList(pools)
+
+    def forward(self, x, mask):
+        hidden = self.convolution(ml.fill_padding(x, mask).transpose(1, 2))
+        for norm in self.norms:
+            hidden = norm(hidden, mask).tanh()
+        return torch.cat([pool(hidden.transpose(1, 2), mask) for pool in self.pools], -1)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+def test_a_whole_model_in_onnxruntime_on_another_mask(dynamo, tmp_path):
+    model, file = Encoder(), str(tmp_path / "model.onnx")
+    inputs = batch(dtype=torch.float32)[:2]
+    model(*inputs)  # gives batch norm statistics of its own
+    if dynamo:
+        axes = {"dynamic_shapes": [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2}
+    else:
+        axes = {"dynamic_axes": {name: {0: "batch", 1: "length"} for name in ("x", "mask")}}
+    torch.onnx.export(model.eval(), inputs, file, input_names=["x", "mask"], dynamo=dynamo, **axes)
+    x, mask, _ = batch(dtype=torch.float32, mask=OTHER_MASK)
+    (result,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy(), "mask": mask.numpy()})
+    assert_close(torch.from_numpy(result), model(x, mask))

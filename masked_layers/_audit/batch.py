@@ -80,7 +80,7 @@ class Batch:
             if isinstance(leaf, Tensor):
                 name = path[0].key  # type: ignore[attr-defined]
                 leaf = self._describe(name, leaf.detach(), padded_axes.get(name))
-                if name not in (*fixed, *mask_name) and "mask" not in name:
+                if name not in (*fixed, *mask_name) and not name.endswith("mask"):
                     leaf.fillers = self._find_fillers(leaf)
             self._leaves.append(leaf)
 

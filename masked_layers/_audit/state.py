@@ -66,6 +66,8 @@ def scratch_state(model: nn.Module) -> Iterator[None]:
             for name, value in attributes.items():
                 if isinstance(value, (dict, list, set)):
                     attributes[name] = copy.copy(value)
+                elif isinstance(value, torch.Tensor) and not value.requires_grad:
+                    attributes[name] = copies.setdefault(id(value), value.clone())
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 module._buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:

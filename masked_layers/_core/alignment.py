@@ -63,14 +63,17 @@ def check_weights(weights: Tensor, mask: Tensor) -> None:
         )
 
 
-def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
-    """Whether the ranks are equal and `shape` broadcasts to `target`."""
-    if len(shape) != len(target):
-        return False
+def starts_alike(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether each axis of `shape` has the size of that axis of `target`, or size 1."""
     for size, wanted in zip(shape, target):  # noqa: B905, SIM110 (on every call's hot path)
         if not (size == wanted or size == 1):
             return False
     return True
+
+
+def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether the ranks are equal and `shape` broadcasts to `target`."""
+    return len(shape) == len(target) and starts_alike(shape, target)
 
 
 def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
@@ -86,9 +89,9 @@ def from_right(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     """Line up as torch broadcasts, without enlarging `x`."""
     check_device(name, tensor, x)
     missing = x.ndim - tensor.ndim
-    if missing >= 0 and fits(tensor.shape, x.shape[missing:]):
+    if missing >= 0 and starts_alike(tensor.shape, x.shape[missing:] if missing else x.shape):
         return tensor[(None,) * missing] if missing else tensor
-    if missing > 0 and fits(tensor.shape, x.shape[: tensor.ndim]):
+    if missing > 0 and starts_alike(tensor.shape, x.shape):
         fix = f"To cover the leading axes, pass {name}[...{', None' * missing}] or use masked_pool."
     else:
         fix = "Each axis must match x's or have size 1; masked_reduce lines axes up by name."
@@ -101,13 +104,14 @@ def from_right(name: str, tensor: Tensor, x: Tensor) -> Tensor:
 def from_left(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     """Line up with the leading axes, as `x[mask]` does."""
     check_device(name, tensor, x)
-    if not fits(tensor.shape, x.shape[: tensor.ndim]):
+    missing = x.ndim - tensor.ndim
+    if missing < 0 or not starts_alike(tensor.shape, x.shape):
         raise ValueError(
             f"{name} of shape {list(tensor.shape)} must match the leading axes of "
             f"{list(x.shape)}, as in x[{name}]. Give an axis that it does not vary along size 1, "
             f"as in {name}[:, None]."
         )
-    for _ in range(x.ndim - tensor.ndim):
+    for _ in range(missing):
         tensor = tensor.unsqueeze(-1)
     return tensor
 

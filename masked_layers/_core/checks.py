@@ -63,7 +63,11 @@ def check_non_negative(name: str, value: float) -> None:
 
 def check_size(name: str, value: int, least: int = 1) -> None:
     """Require an integer of at least `least`."""
-    if not isinstance(value, (int, torch.SymInt, Integral)) or isinstance(value, bool):
+    # torch.jit.trace turns sizes into tensors, and users write `lengths.max()`.
+    is_scalar = isinstance(value, Tensor) and not value.ndim and not value.is_floating_point()
+    if not (is_scalar or isinstance(value, (int, torch.SymInt, Integral))) or isinstance(
+        value, bool
+    ):
         raise TypeError(f"{name} must be an int, got {type(value).__name__} {value!r}.")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")

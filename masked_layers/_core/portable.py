@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .axes import merge_axes
 from .checks import Axes
-from .counts import has_any, total_weight
+from .counts import has_any, long_sum, total_weight
 from .dtypes import cast, float_dtype, work_dtype
 from .runtime import may_be_differentiated
 from .select import keep
@@ -26,10 +26,10 @@ def weighted_sum(
     if weights is None:
         count = total_weight(mask, x, axes, work).clamp_min(1)
         if x.dtype == torch.float16 or not x.is_floating_point():  # too narrow to overflow
-            total = keep(x, mask).sum(axes, True, dtype=work)
+            total = long_sum(keep(x, mask), axes, work)
             return total if eps is None else total / (count + eps)
         scale = _power_of_two_below(count)
-        total = (keep(x, mask) * scale).sum(axes, True)
+        total = long_sum(keep(x, mask) * scale, axes, work)
         return total / (scale if eps is None else (count + eps) * scale)
 
     weights = keep(cast(weights, work), mask)
@@ -38,15 +38,15 @@ def weighted_sum(
     scale = _power_of_two_below(torch.where(is_weighted, weight, 1))
     weights = weights * scale
     if eps is None:
-        return (keep(x, mask) * weights).sum(axes, True) / scale
-    total = (keep(x, mask & is_weighted) * weights).sum(axes, True)
+        return long_sum(keep(x, mask) * weights, axes, work) / scale
+    total = long_sum(keep(x, mask & is_weighted) * weights, axes, work)
     return total / torch.where(is_weighted, total_weight(weights, x, axes, work) + eps * scale, 1)
 
 
 def _power_of_two_below(weight: Tensor) -> Tensor:
     """About `1 / weight`. Terms scaled by it cannot overflow their sum, and round as before."""
     limit = 1022 if weight.dtype == torch.float64 else 126
-    return torch.exp2(-torch.log2(weight).ceil().clamp(-limit, limit))
+    return 0.5 ** torch.log2(weight).ceil().clamp(-limit, limit)
 
 
 def integer_sum(x: Tensor, mask: Tensor, weights: Tensor | None, axes: Axes) -> Tensor:
@@ -86,12 +86,12 @@ def spread(x: Tensor, mask: Tensor, weights: Tensor | None, axes: Axes, estimate
         count = total_weight(mask, x, axes, estimate.dtype).clamp_min(1)
 
         def average(terms: Tensor) -> Tensor:
-            return terms.sum(axes, True) / count
+            return long_sum(terms, axes, terms.dtype) / count
     else:
         share = shares(x, mask, weights, axes)
 
         def average(terms: Tensor) -> Tensor:
-            return (terms * share).sum(axes, True)
+            return long_sum(terms * share, axes, terms.dtype)
 
     return Spread(deviations, average(deviations), average)
 
@@ -140,10 +140,15 @@ def rescale(
     weight: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """`(deviations - offset) * scale * weight + bias`, and 0 where excluded."""
+    """`(deviations - offset) * scale * weight + bias`, and 0 where excluded.
+
+    `deviations` may be overwritten.
+    """
     scale = scale if weight is None else scale * weight
     shift = -offset * scale if bias is None else bias - offset * scale
-    return keep(torch.addcmul(shift, deviations, scale), mask, reuse=True)
+    if may_be_differentiated(deviations) or may_be_differentiated(shift):
+        return keep(deviations * scale + shift, mask)
+    return keep(deviations.mul_(scale).add_(shift), mask, reuse=True)
 
 
 def normalise(

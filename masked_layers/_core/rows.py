@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .checks import Axes
+from .dtypes import work_dtype
 
 MIN_ENTRIES = 2**18
 MIN_ROW_WIDTH = 16
@@ -36,9 +37,10 @@ def find_rows(
     x: Tensor, mask: Tensor, weights: Tensor | None, axes: Axes, dtype: torch.dtype
 ) -> RowLayout | None:
     """The layout for a sum in `dtype`, or None if reading rows would not pay or not be exact."""
-    if x.numel() < MIN_ENTRIES or (weights is not None and weights.dtype != x.dtype):
+    if x.numel() < MIN_ENTRIES or (weights is not None and work_dtype(x, weights) != x.dtype):
         return None
-    layout = _find_layout(x.shape, x.stride(), (mask if weights is None else weights).shape, axes)
+    marked = mask.shape if weights is None else tuple(map(max, mask.shape, weights.shape))
+    layout = _find_layout(x.shape, x.stride(), marked, axes)
     if layout is None or layout.width < MIN_ROW_WIDTH:
         return None
     is_half = x.dtype in _MAX_HALF_BAG
@@ -49,7 +51,7 @@ def find_rows(
 
 @lru_cache(maxsize=1024)
 def _find_layout(
-    shape: torch.Size, strides: tuple[int, ...], marked: torch.Size, axes: Axes
+    shape: torch.Size, strides: tuple[int, ...], marked: tuple[int, ...], axes: Axes
 ) -> RowLayout | None:
     def size(of: list[int]) -> int:
         return math.prod(shape[axis] for axis in of)

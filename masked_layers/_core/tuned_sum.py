@@ -31,29 +31,16 @@ def weighted_sum(
     keepdim: bool,
 ) -> Tensor | None:
     """As `portable.weighted_sum`, in `dtype`. None if something is not finite on the way."""
-    work = work_dtype(x, weights)
-    divisor = None
-    if weights is not None:
-        weights = keep(cast(weights, work), mask)
-        if eps is not None:
-            weight = total_weight(weights, x, axes, work)
-            if not is_finite(weight):
-                return None
-            divisor = (weight + eps if eps else weight).masked_fill(weight == 0, math.inf)
-
-    learns_divisor = divisor is not None and divisor.requires_grad
     layout = find_rows(x, mask, weights, axes, dtype)
+    result: Tensor | None
     if layout is None and weights is None and fits_one_block(x):
-        result = _sum_at_once(x, mask, axes, eps, work, keepdim)
+        result = _sum_at_once(x, mask, axes, eps, keepdim)
     else:
-        if learns_divisor:
-            result = _Sum.apply(x, mask, weights, axes, layout, None, None, work) / divisor
-        elif runtime.records_grad(x) or runtime.records_grad(weights):
-            result = _Sum.apply(x, mask, weights, axes, layout, eps, divisor, dtype)
-        else:
-            result = _sum(x, mask, weights, axes, layout, eps, divisor, dtype)[0]
+        result = _sum_in_parts(x, mask, weights, axes, layout, eps, dtype)
+        if result is None:
+            return None
         result = result if keepdim else result.squeeze(axes)
-    result = cast(result, dtype)
+    result = result if result.dtype == dtype else result.to(dtype)
     return result if is_finite(result) else None
 
 
@@ -63,17 +50,40 @@ def _as_divisor(count: Tensor, eps: float) -> Tensor:
     return count.add_(eps) if eps > 2**-25 or (eps and count.dtype == torch.float64) else count
 
 
-def _sum_at_once(
-    x: Tensor, mask: Tensor, axes: Axes, eps: float | None, work: torch.dtype, keepdim: bool
-) -> Tensor:
+def _sum_at_once(x: Tensor, mask: Tensor, axes: Axes, eps: float | None, keepdim: bool) -> Tensor:
     """For small inputs, where each call into torch counts. Autograd follows it as it stands."""
+    wide = None if x.itemsize >= 4 else torch.float32
     gate = as_gate(mask, x.dtype)
-    count = None if eps is None else total_weight(gate, x, axes, work, keepdim)
+    count = None if eps is None else total_weight(gate, x, axes, wide, keepdim)
     may_overwrite = gate.shape == x.shape and not x.requires_grad
-    total = (gate_into(gate, x, gate) if may_overwrite else gated(x, gate)).sum(
-        axes, keepdim, dtype=work
-    )
+    terms = gate_into(gate, x, gate) if may_overwrite else gated(x, gate)
+    total = terms.sum(axes, keepdim, dtype=wide)
     return total if count is None or eps is None else total.div_(_as_divisor(count, eps))
+
+
+def _sum_in_parts(
+    x: Tensor,
+    mask: Tensor,
+    weights: Tensor | None,
+    axes: Axes,
+    layout: RowLayout | None,
+    eps: float | None,
+    dtype: torch.dtype,
+) -> Tensor | None:
+    """By rows or by blocks. None if the weights overflow."""
+    work, divisor = work_dtype(x, weights), None
+    if weights is not None:
+        weights = keep(cast(weights, work), mask)
+        if eps is not None:
+            weight = total_weight(weights, x, axes, work)
+            if not is_finite(weight):
+                return None
+            divisor = (weight + eps if eps else weight).masked_fill(weight == 0, math.inf)
+    if divisor is not None and divisor.requires_grad:
+        return _Sum.apply(x, mask, weights, axes, layout, None, None, work) / divisor
+    if runtime.records_grad(x) or runtime.records_grad(weights):
+        return _Sum.apply(x, mask, weights, axes, layout, eps, divisor, dtype)
+    return _sum(x, mask, weights, axes, layout, eps, divisor, dtype)[0]
 
 
 def _sum(

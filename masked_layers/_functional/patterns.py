@@ -61,7 +61,7 @@ def check_pattern(pattern: str, reduction: str, axes_lengths: Mapping[str, int])
                     f"pattern {pattern!r} must name its axes, got {name!r}. "
                     "Give a length by keyword, as in '(w k)' with k=4."
                 )
-            if name not in known or names.count(name) > 1:
+            if name not in known or len([other for other in names if other == name]) > 1:
                 raise ValueError(
                     f"pattern {pattern!r} must use only axes of x, once in each part, "
                     f"but {name!r} is unknown or repeated."

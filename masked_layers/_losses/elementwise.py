@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from .._core import runtime
 from .._core.alignment import align, check_device, from_left, from_right
+from .._core.blocks import fits_one_block
 from .._core.checks import check_non_negative, check_tensor, check_values
 from .._core.dtypes import cast, loss_dtype
 from .._core.rows import is_worth_dropping, map_rows
@@ -47,18 +48,25 @@ def _compare(
     def losses(input: Tensor, target: Tensor) -> Tensor:
         return function(cast(input, dtype), cast(target, dtype), **options)
 
+    # The reduction drops excluded losses. Only a derivative could bring their NaN back.
+    parts = [part for part in (input, target, pos_weight) if part is not None]
+    must_clean = any(runtime.may_be_differentiated(part) for part in parts)
     if pos_weight is None and reduction != "none" and runtime.can_tune(input, mask, target):
         marks = [mask] if weights is None else [mask, weights]
         rank = max([1, *(a + 1 for part in marks for a, size in enumerate(part.shape) if size > 1)])
         positions = mask.flatten(rank - 1).expand(input.shape[:rank])
         if rank < input.ndim and is_worth_dropping(input, positions):
-            # Each included position becomes one loss, which counts for all of its entries.
-            loss = map_rows(lambda *rows: losses(*rows).flatten(1).sum(1), positions, input, target)
+            # Each position becomes one loss, which counts for all of its entries.
+            if must_clean or not fits_one_block(input):
+                loss = map_rows(
+                    lambda *rows: losses(*rows).flatten(1).sum(1), positions, input, target
+                )
+            else:
+                loss = losses(input, target).flatten(rank).sum(-1)
             weights = None if weights is None else weights.flatten(rank - 1)
             width = loss.new_full((), input.numel() // positions.numel())
             return reduce_loss(loss, positions, weights, average, count_empty, reduction, width)
-    # The reduction drops excluded losses. Only a derivative could bring their NaN back.
-    if any(runtime.may_be_differentiated(t) for t in (input, target, pos_weight) if t is not None):
+    if must_clean:
         input, target = keep(input, mask), keep(target, mask)
     return reduce_loss(losses(input, target), mask, weights, average, count_empty, reduction)
 
