@@ -121,6 +121,9 @@ class ExactLossAveraging(Callback):
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._in_training_step, self._staged = False, None
 
+    def on_validation_start(self, *_: Any, **__: Any) -> None:
+        self.on_train_batch_end()  # which Lightning skips if a hook ends the epoch early
+
     def on_before_zero_grad(self, *_: Any, **__: Any) -> None:
         # The count lives exactly as long as the gradients that it belongs to.
         self._window.tally = None

@@ -97,10 +97,13 @@ def distance_from_uncut(
             max_epochs=1,
             max_steps=-1,
             limit_train_batches=None,
+            use_distributed_sampler=False,  # which would shuffle
             callbacks=[trajectory],
             enable_progress_bar=False,
         )
-        trainer.fit(build_model(exact=exact), batches(items, batch_size))
+        trainer.fit(
+            build_model(exact=exact), batches(items[trainer.global_rank :: ranks], batch_size)
+        )
         pairs = zip(trajectory.points, uncut, strict=True)
         distances[name] = [torch.dist(point, wanted).item() for point, wanted in pairs]
     return f"{accumulate} micro-batches × {ranks} process{'es' * (ranks > 1)}", distances

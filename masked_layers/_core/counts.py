@@ -11,7 +11,7 @@ MIN_BLOCKED_ENTRIES = 2**14
 
 
 def long_sum(terms: Tensor, axes: Axes, dtype: torch.dtype, keepdim: bool = True) -> Tensor:
-    """A sum that does not drift. torch's eager sum is a tree, but its compiled CPU sum is a loop."""
+    """A sum that does not drift. torch adds in a tree, but in a loop once compiled for the CPU."""
     if torch.compiler.is_dynamo_compiling() and terms.is_cpu and dtype == torch.float32:
         return terms.sum(axes, keepdim, dtype=torch.float64).float()
     return terms.sum(axes, keepdim, dtype=dtype)

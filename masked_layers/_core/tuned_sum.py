@@ -47,7 +47,8 @@ def weighted_sum(
 def _as_divisor(count: Tensor, eps: float) -> Tensor:
     """A count that is safe to divide a sum by. An empty slice's sum is 0 already."""
     count = count.clamp_min_(1)
-    return count.add_(eps) if eps > 2**-25 or (eps and count.dtype == torch.float64) else count
+    is_felt = eps > 2**-25 or (eps and count.dtype == torch.float64)  # or else it rounds away
+    return count.add_(eps) if is_felt else count
 
 
 def _sum_at_once(x: Tensor, mask: Tensor, axes: Axes, eps: float | None, keepdim: bool) -> Tensor:

@@ -1,0 +1,47 @@
+"""The benchmarks race like against like. Nothing here looks at a time."""
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks.contenders import OPERATIONS
+from benchmarks.measure import peak_bytes
+from benchmarks.rows import Row
+
+
+@pytest.fixture(autouse=True)
+def _eager_and_restored(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda form, **_: form)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    with torch.enable_grad():
+        yield
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_contender_computes_what_ours_does(name, device):
+    shape = (2, 8, 8, 4) if "pair" in name else (2, 32, 32)
+    jobs = Row(name, shape, backward=OPERATIONS[name].has_gradient).jobs(device, "all")
+    peers = [job for peer, job in jobs.items() if peer not in ("ours", "unmasked")]
+    assert peers
+    torch.testing.assert_close([job() for job in peers], [jobs["ours"]()] * len(peers))
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def job():
+        for _ in range(3):
+            torch.empty(1000).add(1)
+
+    assert 8000 <= peak_bytes(job, torch.device("cpu")) < 8100
+
+
+def test_pooling_needs_under_a_tenth_of_x_extra():
+    job = Row("mean pool", (64, 512, 768)).jobs(torch.device("cpu"), "none")["ours"]
+    assert 0 < peak_bytes(job, torch.device("cpu")) < 64 * 512 * 768 * 4 / 10
+
+
+def test_the_command_prints_a_table_and_saves_a_plot(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(command, "TABLE", [Row("argmax", (2, 32, 32))])
+    monkeypatch.setattr(command, "SWEEP_SHAPES", [(2, 32, 32)])
+    command.main(["--only", "argmax", "--seconds", "0", "--plot", str(tmp_path / "plot.png")])
+    assert "| argmax, `[2,32,32]`" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").stat().st_size
