@@ -104,7 +104,9 @@ class Probes:
         try:
             trace(self._model, sample.unpadded(), recording)
         except Exception as error:
-            self._skip("amount", f"the model fails on sample {sample.number} unpadded", error)
+            if "amount" not in self._skipped_probes:  # or train mode would only repeat it
+                what = "amount" if probe == "amount" else "amount in train mode"
+                self._skip(what, f"the model fails on sample {sample.number} unpadded", error)
             return {}
         shapes = recording.shapes()
         self._compare(sample, sample.padded(), recording, shapes, probe, is_cropped=True)
