@@ -6,7 +6,7 @@ from torch import Tensor
 from . import runtime
 
 # ReLU's backward kernel is `where(gate > threshold, x, 0)` with a floating gate. On the CPU it is
-# vectorised and `torch.where` is not, which makes it 6 to 30 times faster.
+# vectorised and `torch.where` is not, which makes it several times faster.
 _gated = torch.ops.aten.threshold_backward.default
 _gated_into = torch.ops.aten.threshold_backward.grad_input
 

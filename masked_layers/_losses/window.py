@@ -23,7 +23,7 @@ class Window:
         self.is_alone = is_alone  # other processes may exist, but share no gradients
         self.divisor: Tensor | None = None
         self.tally: Tally | None = None
-        self._was_empty: Tensor | None = None
+        self._ever_empty: tuple[Tensor, Tensor] | None = None
         self._has_warned = False
 
     def scale(self, tally: Tally) -> Tensor:
@@ -92,14 +92,13 @@ class Window:
     def _warn_once_if(self, is_empty: Tensor) -> None:
         if self._has_warned:
             return
-        if self._was_empty is None:
-            self._was_empty = torch.zeros(
-                (), dtype=torch.bool, device="cpu", pin_memory=is_empty.is_cuda
-            )
-        # An accelerator's answer arrives without a wait, and is seen a window later.
-        seen = bool(self._was_empty)
-        self._was_empty.copy_(is_empty, non_blocking=True)
-        if seen or self._was_empty:
+        if self._ever_empty is None:
+            on_host = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=is_empty.is_cuda)
+            self._ever_empty = (is_empty, on_host)
+        on_device, on_host = self._ever_empty
+        self._ever_empty = (on_device.to(is_empty.device) | is_empty, on_host)
+        # An accelerator's answer arrives without a wait, and is seen in a later window.
+        if on_host.copy_(self._ever_empty[0], non_blocking=True):
             self._has_warned = True
             warnings.warn(
                 "A whole accumulation window was empty on every rank, so its gradients are zero. "
