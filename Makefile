@@ -20,8 +20,9 @@ lint: .venv/examples.installed .venv/dev.installed
 	$(RUN) ruff format --check
 	$(RUN) mypy
 
+# The profiler, which measures memory, would log two lines for each measurement.
 bench: .venv/examples.installed
-	$(RUN) benchmarks --device $(DEVICE) $(ARGS)
+	KINETO_LOG_LEVEL=6 $(RUN) benchmarks --device $(DEVICE) $(ARGS)
 
 # torch goes in first, so that no other package picks its version.
 .venv/torch.installed:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from .._core import runtime
 from .._core.alignment import align, check_device, from_left, from_right
-from .._core.blocks import fits_one_block
+from .._core.blocks import reduce_in_blocks
 from .._core.checks import check_non_negative, check_tensor, check_values
 from .._core.dtypes import cast, loss_dtype
 from .._core.rows import is_worth_dropping, map_rows
@@ -57,12 +57,15 @@ def _compare(
         positions = mask.flatten(rank - 1).expand(input.shape[:rank])
         if rank < input.ndim and is_worth_dropping(input, positions):
             # Each position becomes one loss, which counts for all of its entries.
-            if must_clean or not fits_one_block(input):
+            if must_clean:
                 loss = map_rows(
                     lambda *rows: losses(*rows).flatten(1).sum(1), positions, input, target
                 )
             else:
-                loss = losses(input, target).flatten(rank).sum(-1)
+                axes = tuple(range(rank, input.ndim))
+                loss = reduce_in_blocks(
+                    lambda *block: losses(*block).sum(axes, True), axes, input, target
+                ).squeeze(axes)
             weights = None if weights is None else weights.flatten(rank - 1)
             width = loss.new_full((), input.numel() // positions.numel())
             return reduce_loss(loss, positions, weights, average, count_empty, reduction, width)
