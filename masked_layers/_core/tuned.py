@@ -65,7 +65,7 @@ def _penalty(gate: Tensor) -> Tensor:
     return torch.threshold_(gate.sub_(1), -0.5, -math.inf)
 
 
-def moments(
+def _moments(
     x: Tensor, mask: Tensor, share: Tensor | None, axes: Axes, estimate: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | int]:
     """The mean's offset from `estimate`, the uncorrected variance, and their divisor."""
@@ -86,7 +86,7 @@ def variance(
 ) -> Tensor | None:
     """As `portable.spread(...).variance()`, for weights that need no gradient."""
     share = None if weights is None else portable.shares(x, mask, weights, axes)
-    offset, result, count = moments(x, mask, share, axes, estimate)
+    offset, result, count = _moments(x, mask, share, axes, estimate)
 
     def gradients(grad: Tensor, _: None, x: Tensor, mask: Tensor, __: Tensor) -> list[Tensor]:
         slope = (x - estimate).sub_(offset).mul_(2 * grad / count)
@@ -161,15 +161,14 @@ def normalise(
     bias: Tensor | None,
 ) -> portable.Normalised | None:
     """As `portable.normalise` without weights: one buffer forward, and one backward."""
-    offset, variance, count = moments(x, mask, None, axes, estimate)
+    offset, variance, count = _moments(x, mask, None, axes, estimate)
     if not is_finite(variance):
         return None
     freedom = portable.freedom(x, mask, None, axes, correction, estimate.dtype)
     inverse_std = portable.inverse_std(variance / freedom if correction else variance, eps)
     scale = inverse_std if weight is None else inverse_std * weight.detach()
-    shift = -offset * scale if bias is None else bias.detach() - offset * scale
-    result = (x.detach() - estimate).mul_(scale).add_(shift)
-    result = cast(keep(result, mask, reuse=True), x.dtype)
+    shift = None if bias is None else bias.detach()
+    result = portable.rescale(x.detach() - estimate, mask, offset, scale, None, shift)
 
     def gradients(
         grad: Tensor, _: None, x: Tensor, mask: Tensor, weight: Tensor | None, bias: Tensor | None
@@ -208,5 +207,5 @@ def normalise(
             x, mask, None, axes, estimate, correction, eps, weight, bias
         ).result
 
-    result = _attach(result, gradients, define, x, mask, weight, bias)
+    result = _attach(cast(result, x.dtype), gradients, define, x, mask, weight, bias)
     return portable.Normalised(result, estimate + offset, variance)

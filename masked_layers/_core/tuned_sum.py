@@ -40,7 +40,7 @@ def weighted_sum(
         if result is None:
             return None
         result = result if keepdim else result.squeeze(axes)
-    result = result if result.dtype == dtype else result.to(dtype)
+    result = cast(result, dtype)
     return result if is_finite(result) else None
 
 
