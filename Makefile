@@ -2,27 +2,51 @@ PYTHON ?= python3
 DEVICE ?= cpu
 CONFIG ?= configs/text.yaml
 RUN := .venv/bin/python -m
+CPU := masked_layers/_kernels/cpu
+NATIVE := $(wildcard $(CPU)/native/*)
+HEADERS = -isystem $(shell .venv/bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+STRICT = -std=c++17 -Wall -Wextra -Werror $(HEADERS)
 
-.PHONY: demo test test-hub lint bench
+.PHONY: demo test test-hub sanitize cross lint bench
 
-demo: .venv/examples.installed
+demo: .venv/examples.installed .venv/kernels.built
 	$(RUN) examples.tagger --config $(CONFIG) $(ARGS)
 
 # One thread for each worker, or the workers and the ranks that they start fight over the cores.
-test: .venv/examples.installed .venv/dev.installed
+test: .venv/examples.installed .venv/dev.installed .venv/kernels.built
 	OMP_NUM_THREADS=1 $(RUN) pytest -q -n auto --maxprocesses 8 --device $(DEVICE) $(ARGS)
 
-test-hub: .venv/dev.installed .venv/hub.installed
+test-hub: .venv/dev.installed .venv/hub.installed .venv/kernels.built
 	$(RUN) pytest -q -m hub tests/test_hub.py
+
+# Python itself is not instrumented, so the runtime is preloaded and leaks are not looked for.
+sanitize: .venv/dev.installed
+	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r tests pyproject.toml build/sanitize
+	CXX=g++ CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O1" \
+		$(RUN) pip install --quiet --no-deps --target build/sanitize .
+	rm -rf build/lib.* build/temp.*
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		../../$(RUN) pytest -q -s --require-kernels tests/test_kernels.py tests/test_same_bits.py
+
+cross: .venv/torch.installed
+	aarch64-linux-gnu-g++ $(STRICT) -O2 -c $(CPU)/native/portable.cpp -o /dev/null
 
 lint: .venv/examples.installed .venv/dev.installed
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	.venv/bin/clang-tidy --quiet $(CPU)/native/portable.cpp -- $(STRICT)
+ifeq ($(shell uname -m),x86_64)
+	.venv/bin/clang-tidy --quiet $(CPU)/native/avx2.cpp -- $(STRICT) -march=haswell
+	.venv/bin/clang-tidy --quiet $(CPU)/native/avx512.cpp -- $(STRICT) -march=skylake-avx512
+endif
 
-# The profiler, which measures memory, would log two lines for each measurement.
-bench: .venv/examples.installed
-	KINETO_LOG_LEVEL=6 $(RUN) benchmarks --device $(DEVICE) $(ARGS)
+# The profiler, which measures memory, would log two lines for each measurement. Unbound, two
+# threads may share a core for a while, and each waits out the other's time slice.
+bench: .venv/examples.installed .venv/kernels.built
+	KINETO_LOG_LEVEL=6 OMP_PROC_BIND=true $(RUN) benchmarks --device $(DEVICE) $(ARGS)
 
 # torch goes in first, so that no other package picks its version.
 .venv/torch.installed:
@@ -31,5 +55,12 @@ bench: .venv/examples.installed
 	touch $@
 
 .venv/%.installed: pyproject.toml .venv/torch.installed
-	$(RUN) pip install --quiet --editable ".[$*]"
+	MASKED_LAYERS_SKIP_KERNELS=1 $(RUN) pip install --quiet --editable ".[$*]"
+	touch $@
+
+# The old modules go first: after a failed build they would run in place of the new code.
+.venv/kernels.built: setup.py $(NATIVE) .venv/torch.installed
+	rm -f $(CPU)/*.so
+	$(RUN) pip install --quiet --editable .
+	.venv/bin/python -c "import masked_layers; masked_layers.show_config()"
 	touch $@

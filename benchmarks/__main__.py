@@ -14,7 +14,7 @@ from tabulate import tabulate
 from .averaging import share_of_a_step
 from .contenders import OPERATIONS
 from .measure import peak_bytes, race
-from .rows import SWEEP_SHAPES, SWEPT, TABLE, Row
+from .rows import SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
 
 PEERS = ("shortcut", "torch's own", "compiled", "unmasked")
 
@@ -52,6 +52,16 @@ def sweep(options: argparse.Namespace) -> None:
             results[name].append(ratio)
         print(f"{name:28}", *(f"{ratio:6.2f}" for ratio in results[name]), flush=True)
 
+    for number, shape in enumerate(SWEEP_SHAPES):
+        cells = [
+            (ratios[i], 0.85 if name in WITHOUT_KERNEL else 1 if settings[i][1] else 1.3)
+            for name, ratios in results.items()
+            for i in range(4 * number, 4 * number + 4)
+            if ratios[i] is not nan
+        ]
+        wins, met = sum(r >= 1 for r, _ in cells), sum(r >= aim for r, aim in cells)
+        print(f"{list(shape)}: of {len(cells)} cells, {wins} win and {met} reach their aim.")
+
     labels = [
         f"{prod(shape) / 1e6:.2g}M\n{'+bwd' if backward else 'fwd'}\n{share:.0%}"
         for shape, backward, share in settings
@@ -65,13 +75,13 @@ def sweep(options: argparse.Namespace) -> None:
             text = "" if ratio is nan else f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}"
             style = {
                 "color": "white" if ratio > 6 else "black",
-                "weight": "bold" if ratio < 1 / 1.2 else None,
+                "weight": "bold" if ratio < 1 else None,
             }
             axes.text(x, y, text, ha="center", va="center", size="small", **style)
     axes.set_yticks(range(len(results)), results)
     axes.set_xticks(range(len(labels)), labels)
     axes.set_xlabel("entries, pass, share included")
-    axes.set_title("Speed against the best hand-written form. Bold: more than 1.2× slower")
+    axes.set_title("Speed against the best hand-written form. Bold: slower")
     options.plot.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(options.plot, dpi=100)
     print(f"The plot is in {options.plot}")

@@ -212,14 +212,14 @@ OPERATIONS = {
         lambda x, m: _filled(x, m, 0).sum(1) / _count(m),
         lambda x, m: torch.bmm(m.row_gate, x).squeeze(1) / _count(m),
         lambda x, m: torch.masked.mean(x, 1, mask=m.column),
-        lambda x, m: x.sum(1),
+        lambda x, m: x.mean(1),
     ),
     "weighted mean pool": Contenders(
         lambda x, m: ml.masked_pool(x, m.bool, weights=m.weights),
         [lambda x, m: _weighted(x, m, lambda w: (x * w).sum(1))],
         lambda x, m: _weighted(x, m, lambda w: _filled(x * w, m, 0).sum(1)),
         lambda x, m: _weighted(x, m, lambda w: torch.bmm(w.mT, x).squeeze(1)),
-        unmasked=lambda x, m: x.sum(1),
+        unmasked=lambda x, m: x.mean(1),
     ),
     "mean, per-entry mask": _per_entry(lambda x, m: ml.masked_mean(x, m.bool)),
     "mean, per-entry float mask": _per_entry(lambda x, m: ml.masked_mean(x, m.float)),
@@ -229,7 +229,7 @@ OPERATIONS = {
         lambda x, m: x.where(m.row, 0).sum(2) / _count(m),
         lambda x, m: torch.bmm(x, m.gate).squeeze(2) / _count(m),
         lambda x, m: torch.masked.mean(x, 2, mask=m.row),
-        lambda x, m: x.sum(2),
+        lambda x, m: x.mean(2),
         mask_axes=[0, 2],
     ),
     "mean, pair mask": Contenders(
@@ -238,7 +238,7 @@ OPERATIONS = {
         lambda x, m: _filled(x, m, 0).sum((1, 2)) / m.gate.sum((1, 2)).clamp_min(1),
         lambda x, m: torch.einsum("bij,bijc->bc", m.float, x) / m.gate.sum((1, 2)).clamp_min(1),
         lambda x, m: torch.masked.mean(x, (1, 2), mask=m.column),
-        lambda x, m: x.sum((1, 2)),
+        lambda x, m: x.mean((1, 2)),
         mask_axes=[0, 1, 2],
     ),
     "mean by pattern": Contenders(
@@ -261,7 +261,7 @@ OPERATIONS = {
         [_variance],
         _selecting_variance,
         torch_own=lambda x, m: torch.masked.var(x, 1, correction=1, mask=m.column),
-        unmasked=lambda x, m: x.var(1),
+        unmasked=lambda x, m: x.mean(1),
     ),
     "standardize": Contenders(lambda x, m: ml.masked_standardize(x, m.column, 1), [_standardize]),
     "argmax": Contenders(

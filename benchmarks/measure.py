@@ -4,13 +4,12 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from itertools import accumulate
-from statistics import median
 
 import torch
 
 Job = Callable[[], object]
 
-MIN_SAMPLE_SECONDS = 0.003
+MIN_SAMPLE_SECONDS = 0.002
 
 
 def _time(job: Job, repeats: int, device: torch.device) -> float:
@@ -24,9 +23,12 @@ def _time(job: Job, repeats: int, device: torch.device) -> float:
 
 
 def race(
-    jobs: Mapping[str, Job], device: torch.device, seconds: float, min_rounds: int = 7
+    jobs: Mapping[str, Job], device: torch.device, seconds: float, min_rounds: int = 9
 ) -> dict[str, float]:
-    """The median seconds of each job. Every round runs all of them, in a new order."""
+    """The seconds of each job. Every round runs all of them, in a new order.
+
+    A time is the lower quartile of the rounds, since other tenants of a machine only add to it.
+    """
     repeats = {}
     for name, job in jobs.items():
         job()  # compiles and warms up
@@ -37,7 +39,7 @@ def race(
         for name in shuffler.sample(list(jobs), len(jobs)):
             samples[name].append(_time(jobs[name], repeats[name], device))
         rounds += 1
-    return {name: median(times) for name, times in samples.items()}
+    return {name: sorted(times)[len(times) // 4] for name, times in samples.items()}
 
 
 def peak_bytes(job: Job, device: torch.device) -> int:

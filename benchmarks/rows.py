@@ -75,17 +75,26 @@ TABLE = [
     Row("mean pool", LARGE, share=1),
     Row("mean pool", MEDIUM),
     Row("mean pool", (8, 32, 64)),
+    Row("mean pool", (37, 211, 100)),
+    Row("mean pool", (64, 4001, 3)),
+    Row("mean pool", (64, 10007, 1)),
+    Row("mean pool", (1, 100003, 64)),
     Row("weighted mean pool", LARGE),
     Row("mean, per-entry mask", (4096, 4096)),
     Row("mean, per-entry float mask", (4096, 4096)),
     Row("mean, channels first", (64, 768, 512)),
     Row("mean, pair mask", (4, 256, 256, 128)),
     Row("max pool", LARGE),
+    Row("max pool", (64, 4001, 3)),
     Row("variance", LARGE),
+    Row("variance", (37, 211, 100)),
     Row("softmax", LARGE),
     Row("batch norm", (32, 256, 1024), backward=True),
     Row("linear cross-entropy", (4, 512, 256), backward=True, share=0.15),
 ]
+
+# Their work is torch's own matrix products, sorting or indexing, for the most part.
+WITHOUT_KERNEL = ("attention pool", "median", "unpad", "repad", "cross-entropy")
 
 # These need other shapes, and are in the table.
 SWEPT = [name for name in OPERATIONS if name not in ("mean, pair mask", "linear cross-entropy")]

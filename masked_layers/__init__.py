@@ -12,6 +12,7 @@ from ._functional.reductions import masked_mean, masked_reductions, masked_sum
 from ._functional.segments import masked_segment_pool
 from ._functional.softmax import masked_log_softmax, masked_logsumexp, masked_softmax
 from ._functional.statistics import masked_center, masked_standardize, masked_std, masked_var
+from ._kernels.config import show_config, use_kernels
 from ._losses.averaging import GradientAverager, window_scales
 from ._losses.cross_entropy import masked_cross_entropy, masked_linear_cross_entropy
 from ._losses.elementwise import (
@@ -70,7 +71,9 @@ __all__ = [
     "masked_var",
     "pair_mask",
     "repad",
+    "show_config",
     "tensor_utils",
     "unpad",
+    "use_kernels",
     "window_scales",
 ]

@@ -396,6 +396,8 @@ OPERATIONS = [
 
 # Exports that map no values and mask to a result, with the file that tests each instead.
 TESTED_ELSEWHERE = {
+    "show_config": "test_kernels.py",
+    "use_kernels": "test_kernels.py",
     "lengths_to_mask": "test_masks_and_packing.py",
     "pair_mask": "test_masks_and_packing.py",
     "GradientAverager": "test_averaging.py",

@@ -34,9 +34,10 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert 8000 <= peak_bytes(job, torch.device("cpu")) < 8100
 
 
-def test_pooling_needs_under_a_tenth_of_x_extra():
-    job = Row("mean pool", (64, 512, 768)).jobs(torch.device("cpu"), "none")["ours"]
-    assert 0 < peak_bytes(job, torch.device("cpu")) < 64 * 512 * 768 * 4 / 10
+@pytest.mark.parametrize("backward", [False, True])
+def test_pooling_needs_memory_for_its_result_and_gradient_only(backward, kernels):
+    job = Row("mean pool", (8, 512, 64), backward=backward).jobs(torch.device("cpu"), "none")
+    assert peak_bytes(job["ours"], torch.device("cpu")) == 4 * 8 * 64 * (1 + 512 * backward)
 
 
 def test_the_command_prints_a_table_and_saves_a_plot(tmp_path, capsys, monkeypatch):

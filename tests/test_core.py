@@ -5,12 +5,12 @@ import math
 import random
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers._core import portable, tuned_sum
 
 from .operations import gradients
 
@@ -69,7 +69,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_agrees_with_a_loop(seed, path, device):
+def test_agrees_with_a_loop(seed, backend, device):
     rng, x, mask, weights, axes = random_case(seed)
     role = rng.choice(["none", "constant", "learned"])
     weights = torch.ones((), dtype=torch.float64) if role == "none" else weights
@@ -101,7 +101,7 @@ TWINS = {
 
 @pytest.mark.parametrize("name", TWINS)
 @pytest.mark.parametrize("seed", range(40))
-def test_other_reductions_agree_with_torch_slice_by_slice(name, seed, path, device):
+def test_other_reductions_agree_with_torch_slice_by_slice(name, seed, backend, device):
     _, x, mask, _, axes = random_case(seed)
     x, mask, (twin, empty) = x.to(device).requires_grad_(), mask.to(device), TWINS[name]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
@@ -121,7 +121,7 @@ def test_the_contracts_example():
     assert ml.masked_reductions(x, mask, weights, 0, eps=0) == 5
 
 
-def test_a_slice_without_weight_is_zero_even_with_an_included_nan(path):
+def test_a_slice_without_weight_is_zero_even_with_an_included_nan(backend):
     x, weights = (
         torch.tensor([1.0, math.nan], requires_grad=True),
         torch.zeros(2, requires_grad=True),
@@ -132,14 +132,14 @@ def test_a_slice_without_weight_is_zero_even_with_an_included_nan(path):
 
 
 @pytest.mark.parametrize("poisoned", ["x", "weights"])
-def test_a_zero_weight_does_not_exclude(poisoned, path):
+def test_a_zero_weight_does_not_exclude(poisoned, backend):
     x, weights = torch.tensor([1.0, 2.0]), torch.tensor([1.0, 0.0])
     (x if poisoned == "x" else weights)[1] = math.nan
     assert ml.masked_mean(x, torch.ones(2), weights=weights).isnan()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_overflows_only_if_the_true_value_does(dtype, path):
+def test_overflows_only_if_the_true_value_does(dtype, backend):
     big = torch.finfo(dtype).max * 0.75
     x, mask = torch.full((5, 20), big, dtype=dtype), torch.tensor([1, 1, 1, 1, 0])[:, None]
     assert_close(ml.masked_mean(x, mask, 0, eps=0), x[0])
@@ -151,7 +151,7 @@ def test_overflows_only_if_the_true_value_does(dtype, path):
 
 
 @pytest.mark.parametrize(
-    "transform", [lambda f: f, torch.vmap, torch.compile], ids=["tuned", "portable", "compiled"]
+    "transform", [lambda f: f, torch.vmap, torch.compile], ids=["eager", "vmap", "compiled"]
 )
 @pytest.mark.parametrize("shape", [(2**22,), (2**18, 16)], ids=["entries", "rows"])
 def test_no_drift_over_millions_of_entries(shape, transform):
@@ -172,8 +172,7 @@ def test_integer_sums_are_exact_and_floating_weights_make_them_floating():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("length", [300, 9000])
 @pytest.mark.parametrize("layout", ["batch_first", "length_first", "channels_first", "sliced"])
-def test_real_sizes_take_the_tuned_path_and_round_once(dtype, length, layout, monkeypatch):
-    monkeypatch.delattr(portable, "weighted_sum")
+def test_real_sizes_round_once(dtype, length, layout, kernels):
     mask = torch.rand(8, length) < 0.5
     x = (torch.randn(8, length, 64) + 300).masked_fill(~mask[..., None], math.nan).to(dtype)
     wanted = torch.stack([row[m].double().mean(0) for row, m in zip(x, mask, strict=True)])
@@ -185,7 +184,8 @@ def test_real_sizes_take_the_tuned_path_and_round_once(dtype, length, layout, mo
     }[layout]
     # Half an ulp, and float32 accumulation.
     rtol = torch.finfo(dtype).eps / 2 + 4 * torch.finfo(torch.float32).eps
-    assert_close(ml.masked_pool(x, mask).double(), wanted, rtol=rtol, atol=0)
+    with kernels.alone():
+        assert_close(ml.masked_pool(x, mask).double(), wanted, rtol=rtol, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -194,8 +194,7 @@ def test_the_half_precision_mean_of_a_constant_is_that_constant(dtype):
     assert torch.equal(ml.masked_pool(x, ml.lengths_to_mask(range(437, 501))), x[:, 0])
 
 
-def test_pooling_reads_rows_and_saves_nothing_of_the_size_of_x(monkeypatch):
-    monkeypatch.delattr(tuned_sum, "sum_of_products")
+def test_pooling_saves_nothing_of_the_size_of_x(backend):
     x, mask = torch.randn(16, 256, 256, requires_grad=True), torch.rand(16, 256) < 0.5
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
@@ -203,14 +202,13 @@ def test_pooling_reads_rows_and_saves_nothing_of_the_size_of_x(monkeypatch):
     assert 0 < max(saved) <= mask.numel()
 
 
-def test_a_tuned_result_may_be_changed_in_place(path):
+def test_a_result_may_be_changed_in_place(backend):
     x = torch.ones(2, 3, 4, requires_grad=True)
     ml.masked_pool(x, torch.ones(2, 3)).mul_(3).sum().backward()
     assert_close(x.grad, torch.ones_like(x))
 
 
-@pytest.mark.parametrize("path", ["rows", "blocks"], indirect=True)
-def test_changing_the_mask_before_backward_is_an_error_not_a_wrong_gradient(path):
+def test_changing_the_mask_before_backward_is_an_error_not_a_wrong_gradient(backend):
     x, mask = torch.ones(30, 4, requires_grad=True), torch.ones(30, dtype=torch.bool)
     result = ml.masked_pool(x, mask)
     mask[0] = False
@@ -279,3 +277,22 @@ def test_openfolds_call_and_formula(dim, dtype):
     full = mask.expand(value.shape).double()
     wanted = (full * value).sum(dim) / (1e-4 + full.sum(dim))
     assert_close(ml.tensor_utils.masked_mean(mask=mask, value=value, dim=dim), wanted.float())
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e-40), (torch.float64, 1e-320)])
+def test_subnormal_weights(dtype, size, backend):
+    x = torch.tensor([1.0, 3.0], dtype=dtype, requires_grad=True)
+    result = ml.masked_mean(x, torch.ones(2), weights=torch.full_like(x, size), eps=0)
+    assert_close(result.item(), 2.0)
+    assert_close(torch.autograd.grad(result, x)[0], torch.full_like(x, 0.5))
+
+
+@pytest.mark.parametrize("narrow", [lambda n: torch.tensor(n, dtype=torch.uint8), np.uint8])
+def test_narrow_integer_arguments_do_not_overflow(narrow, backend):
+    assert ml.lengths_to_mask(torch.tensor([255], dtype=torch.uint8), narrow(255)).sum() == 255
+    x, index = torch.randn(3, 255, 1), torch.arange(255, dtype=torch.uint8)[None]
+    assert_close(ml.masked_segment_pool(x, torch.ones(1, 1), index, narrow(255)), x)
+    x = torch.ones(600)
+    assert ml.masked_reduce(x, x, "(w k), (w k) -> w", "sum", k=narrow(200)).tolist() == [200] * 3
+    assert ml.MaskedGroupNorm(narrow(2), 600)(x[None], torch.ones(1)).shape == (1, 600)
+    assert ml.MaskedAttentionPool(600, narrow(2))(x[None], torch.ones(1)).shape == (600,)

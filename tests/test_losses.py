@@ -88,7 +88,7 @@ ELEMENTWISE = [
 
 @pytest.mark.parametrize(("ours", "theirs", "options"), ELEMENTWISE)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_elementwise_losses(ours, theirs, options, reduction, path):
+def test_elementwise_losses(ours, theirs, options, reduction, backend):
     input, target = torch.rand(2, *MASK.shape, 3).masked_fill(~MASK[..., None], math.nan)
     result = ours(input.requires_grad_(), target, MASK, reduction=reduction, **options)
     wanted = theirs(input[MASK], target[MASK], reduction=reduction, **options)
@@ -115,7 +115,7 @@ def test_elementwise_losses_on_wide_rows(average, needs_grad):
 @pytest.mark.parametrize("class_weight", [None, torch.tensor([0.5, 2, 0, 3]).double()])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_cross_entropy(linear, soft, class_weight, smoothing, reduction, path):
+def test_cross_entropy(linear, soft, class_weight, smoothing, reduction, backend):
     x = torch.randn(*MASK.shape, 4).double().masked_fill(~MASK[..., None], math.nan)
     head = torch.nn.Linear(4, 4).double()
     if soft:
@@ -155,7 +155,7 @@ def test_the_tally_carries_the_class_weights_and_sequences_use_them():
 
 
 @pytest.mark.parametrize("soft", [False, True])
-def test_cross_entropy_with_nothing_included(soft, path):
+def test_cross_entropy_with_nothing_included(soft, backend):
     logits = torch.full((2, 3, 4), math.nan, requires_grad=True)
     arguments = (logits.detach(), torch.zeros(2, 3)) if soft else (torch.full((2, 3), -100),)
     tally = ml.masked_cross_entropy(logits, *arguments, reduction="tally", label_smoothing=0.1)
@@ -219,3 +219,11 @@ LOGITS, LABELS = torch.zeros(2, 3, 4), torch.zeros(2, 3, dtype=torch.int64)
 def test_errors_teach(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_ignore_index_may_be_none_and_is_otherwise_an_integer():
+    assert_close(ml.masked_cross_entropy(LOGITS, LABELS, ignore_index=None).item(), math.log(4))
+    with pytest.raises(ValueError, match="got -100"):
+        ml.masked_cross_entropy(LOGITS, LABELS - 100, ignore_index=None)
+    with pytest.raises(TypeError, match="ignore_index must be an int"):
+        ml.masked_cross_entropy(LOGITS, LABELS, ignore_index="pad")

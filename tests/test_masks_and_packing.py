@@ -59,7 +59,7 @@ def test_masks_and_repad_need_no_values(how):
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (2, 3, 1), (1, 3, 4), (1, 1, 1)])
 @pytest.mark.parametrize("share", [0, 0.5, 1])
-def test_select_scatter_and_fill_agree_with_torch(shape, share, path):
+def test_select_scatter_and_fill_agree_with_torch(shape, share, backend):
     x, mask = torch.randn(2, 3, 4, requires_grad=True), torch.rand(shape) < share
     values = torch.randn(int(mask.expand_as(x).sum()), requires_grad=True)
     for result, wanted in (
@@ -74,7 +74,7 @@ def test_select_scatter_and_fill_agree_with_torch(shape, share, path):
         assert_close((result, gradients(result, x, values)), (wanted, gradients(wanted, x, values)))
 
 
-def test_a_learned_fill_value(path):
+def test_a_learned_fill_value(backend):
     x, value = torch.randn(2, 3, 4), torch.randn(4, requires_grad=True)
     mask = ml.lengths_to_mask([3, 1])
     wanted = torch.where(mask[..., None], x, value)
@@ -95,7 +95,7 @@ def test_cleaning_the_input_repairs_a_parameters_gradient():
     [
         (lambda: ml.lengths_to_mask([4], 3), ValueError, r"lengths must lie in \[0, 3\], got 4"),
         (lambda: ml.lengths_to_mask([-1, 2]), ValueError, "got -1"),
-        (lambda: ml.lengths_to_mask([1.5]), TypeError, "integer dtype"),
+        (lambda: ml.lengths_to_mask([1.5]), TypeError, r"lengths.round\(\).long\(\)"),
         (lambda: ml.lengths_to_mask([1], padding_side="top"), ValueError, "padding_side"),
         (lambda: ml.pair_mask(torch.ones(2, 3), torch.ones(3, 3)), ValueError, "leading axes"),
         (lambda: ml.pair_mask(torch.ones(2), torch.ones(2) / 2), ValueError, "other must be bool"),

@@ -40,7 +40,7 @@ def test_modes_concatenate_under_autocast():
 
 @pytest.mark.parametrize("mode", POOLS)
 @pytest.mark.parametrize("seed", range(5))
-def test_segments_in_any_order_with_ties(mode, seed, path):
+def test_segments_in_any_order_with_ties(mode, seed, backend):
     torch.manual_seed(seed)
     x = torch.randint(-1, 2, (2, 2, 15, 3)).double()
     x = (x + torch.rand_like(x) if mode == "std" else x).requires_grad_()
@@ -70,7 +70,7 @@ def test_segment_max_keeps_an_included_minus_infinity():
     assert torch.autograd.grad(result, x)[0].tolist() == [[1], [0]]
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, torch.vmap], ids=["tuned", "portable"])
+@pytest.mark.parametrize("transform", [lambda f: f, torch.vmap], ids=["eager", "vmap"])
 def test_a_long_segment_beside_many_empty_ones_does_not_drift(transform):
     x, index = torch.full((1, 2**20, 1), 0.1), torch.full((1, 2**20), 900)
     pool = transform(lambda x, index: ml.masked_segment_pool(x, index > 0, index, 1000))
@@ -90,4 +90,4 @@ def test_segment_memory_is_linear(mode):
     x = torch.randn(2000, 2)
     with Sizes():
         ml.masked_segment_pool(x, torch.ones(2000), torch.arange(2000) // 2, 1000, mode)
-    assert x.numel() <= max(sizes) < 2 * x.numel()
+    assert len(x) <= max(sizes) < 2 * x.numel()

@@ -86,3 +86,17 @@ def test_stored_averaging_state_loads(build):
     averaging = build()
     averaging.load_state_dict(STATES["averaging"])
     assert averaging.state_dict() == STATES["averaging"]
+
+
+def test_whole_pickles_of_the_first_release_load_and_compute_the_same():
+    """The file holds one of each layer, with inputs and results, and a tally and an averager."""
+    stored = torch.load(HERE / "pickles_v1.pt", weights_only=False)
+    assert len({type(layer) for layer, *_ in stored["layers"]}) == 8
+    for layer, inputs, result in stored["layers"]:
+        assert_close(layer(*inputs), result)
+    assert_close((stored["tally"] + stored["tally"]).mean(), torch.tensor(3.0))
+    weight, averager = stored["averager"]
+    averager.scale(ml.Tally.of(weight * torch.tensor([2.0, 4.0]), torch.ones(2))).backward()
+    assert_close((averager.finish().mean(), weight.grad), (torch.tensor(3.0),) * 2)
+    assert stored["callback"].state_dict() == {"divisor": None}
+    assert_close(stored["metric"].compute(), torch.tensor(3.0))

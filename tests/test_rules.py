@@ -1,6 +1,7 @@
 """Rules 1 to 6 and 8 of docs/rules.md, over every operation. Rule 7 has a file of its own."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,11 @@ def has_matmul(operation):
     return "Attention" in operation.name or "linear" in operation.name
 
 
+def has_kernel(operation):
+    """Packing stays with torch."""
+    return operation.name not in ("unpad", "repad")
+
+
 def track(*tensors):
     return [None if tensor is None else tensor.requires_grad_() for tensor in tensors]
 
@@ -60,7 +66,7 @@ def test_every_export_is_in_the_suite():
 
 
 @with_and_without_weights()
-def test_equals_torch_on_the_unpadded_data(operation, weighted, path, device):
+def test_equals_torch_on_the_unpadded_data(operation, weighted, backend, device):
     bound = operation.build(device)
     x, mask, weights = batch(device, weighted=weighted)
     track(x, weights)
@@ -69,14 +75,13 @@ def test_equals_torch_on_the_unpadded_data(operation, weighted, path, device):
     if is_differentiable(operation):
         inputs = (x, weights, *bound.parameters())
         assert_close(gradients(result, *inputs), gradients(wanted, *inputs), rtol=1e-9, atol=1e-11)
-    with torch.no_grad():
+    with torch.no_grad(), backend.alone() if has_kernel(operation) else nullcontext():
         assert_close(bound(x, mask, weights), wanted, rtol=1e-10, atol=1e-12)
 
 
 @over()
 @pytest.mark.parametrize("rows", [[0, 1, 2], [4]], ids=["no_empty_row", "everything_included"])
-def test_with_finite_padding_and_no_empty_row(operation, rows, path, device):
-    """Tuned paths may take shortcuts here that NaN or an empty row would end."""
+def test_with_finite_padding_and_no_empty_row(operation, rows, backend, device):
     bound = operation.build(device)
     x, mask, _ = batch(device, mask=MASK[rows], garbage=50.0)
     result, wanted = bound(x.requires_grad_(), mask), expected(operation, x, mask, None, bound)
@@ -89,7 +94,7 @@ def test_with_finite_padding_and_no_empty_row(operation, rows, path, device):
 
 
 @over(lambda operation: operation.weighted)
-def test_constant_weights_give_the_same_gradient(operation, path, device):
+def test_constant_weights_give_the_same_gradient(operation, backend, device):
     x, mask, weights = batch(device, weighted=True)
     track(x)
     result = operation.build(device)(x, mask, weights)
@@ -100,9 +105,21 @@ def test_constant_weights_give_the_same_gradient(operation, path, device):
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.int64, torch.float32, torch.bfloat16], ids=str
 )
-def test_1_a_mask_may_have_any_dtype(operation, dtype, device):
+def test_1_a_mask_may_have_any_dtype(operation, dtype, backend, device):
     x, mask, _ = batch(device)
     assert_close(operation.build(device)(x, mask.to(dtype)), expected(operation, x, mask))
+
+
+@over()
+@pytest.mark.parametrize("byte", [2, 255])
+def test_1_any_byte_but_zero_is_true(operation, byte, backend, device):
+    """Pillow makes such masks from 1-bit images."""
+    x, mask, _ = batch(device)
+    result = operation.build(device)(x.requires_grad_(), (mask.byte() * byte).view(torch.bool))
+    wanted = expected(operation, x, mask)
+    assert_close(result, wanted)
+    if is_differentiable(operation):
+        assert_close(gradients(result, x), gradients(wanted, x))
 
 
 @over(lambda operation: operation.name != "tensor_utils")
@@ -116,20 +133,20 @@ def test_1_a_mask_may_have_any_dtype(operation, dtype, device):
     ],
     ids=["fraction", "additive", "ids", "nan"],
 )
-def test_1_other_mask_values_are_refused(operation, mask, fix):
+def test_1_other_mask_values_are_refused(operation, mask, fix, backend):
     with pytest.raises(ValueError, match=fix):
         operation.build()(batch()[0], mask)
 
 
 @over(lambda operation: operation.weighted)
-def test_1_negative_weights_are_refused(operation):
+def test_1_negative_weights_are_refused(operation, backend):
     x, mask, weights = batch(weighted=True)
     with pytest.raises(ValueError, match="weights must be non-negative"):
         operation.build()(x, mask, -weights)
 
 
 @over(lambda operation: operation.name != "repad")
-def test_2_a_mask_axis_may_have_size_one(operation, path, device):
+def test_2_a_mask_axis_may_have_size_one(operation, backend, device):
     x, mask, _ = batch(device, garbage=None)
     for thin in (mask[2:3], mask[:, 1:2]):
         assert_close(operation.build(device)(x, thin), expected(operation, x, thin.expand_as(mask)))
@@ -146,7 +163,7 @@ def test_2_8_a_mask_that_does_not_line_up_is_refused_with_the_shapes(operation):
 
 @with_and_without_weights()
 @pytest.mark.parametrize("garbage", [math.nan, math.inf, -math.inf, -1e300])
-def test_3_excluded_entries_are_inert(operation, weighted, garbage, path, device):
+def test_3_excluded_entries_are_inert(operation, weighted, garbage, backend, device):
     def run(garbage):
         bound = operation.build(device)
         x, mask, weights = batch(device, weighted=weighted, garbage=garbage)
@@ -161,8 +178,33 @@ def test_3_excluded_entries_are_inert(operation, weighted, garbage, path, device
     assert_close(run(garbage), run(0.0), rtol=0, atol=0)
 
 
+def is_a_weighted_mean(operation):
+    sums = "sum" in operation.name.lower() or operation.name == "masked_huber_loss"
+    return operation.weighted and not sums
+
+
+@over(lambda operation: is_a_weighted_mean(operation) and not operation.per_position)
+def test_4_without_weight_even_an_included_nan_gives_zero(operation, backend, device):
+    x, mask, weights = batch(device, weighted=True)
+    x[0, 1] = math.nan
+    assert not operation.build(device)(x, mask, weights * 0).any()
+
+
+@over(lambda operation: is_a_weighted_mean(operation) and operation.name != "Tally")
+@pytest.mark.parametrize("size", [1e-40, 2e38])
+def test_5_weights_may_have_any_size(operation, size, backend, device):
+    """A tally holds a sum, whose true value would not fit."""
+    x, mask, weights = batch(device, torch.float32, weighted=True)
+    weights = weights * size
+    result = operation.build(device, torch.float32)(x.requires_grad_(), mask, weights)
+    wanted = expected(operation, x, mask, weights).float()
+    assert_close(
+        (result, gradients(result, x)), (wanted, gradients(wanted, x)), rtol=1e-4, atol=1e-5
+    )
+
+
 @over(is_differentiable)
-def test_3_excluded_gradients_stay_zero_when_nan_comes_from_above(operation, path, device):
+def test_3_excluded_gradients_stay_zero_when_nan_comes_from_above(operation, backend, device):
     x, mask, _ = batch(device)
     result = operation.build(device)(x.requires_grad_(), mask)
     result.backward(torch.full_like(result, math.nan))
@@ -170,7 +212,7 @@ def test_3_excluded_gradients_stay_zero_when_nan_comes_from_above(operation, pat
 
 
 @over(lambda operation: operation.per_position)
-def test_3_gradients_from_excluded_outputs_go_nowhere(operation, path, device):
+def test_3_gradients_from_excluded_outputs_go_nowhere(operation, backend, device):
     x, mask, _ = batch(device)
     bound = operation.build(device)
     result = bound(x.requires_grad_(), mask)
@@ -180,7 +222,7 @@ def test_3_gradients_from_excluded_outputs_go_nowhere(operation, path, device):
 
 
 @over(is_differentiable)
-def test_3_an_included_nan_stays_visible(operation, path, device):
+def test_3_an_included_nan_stays_visible(operation, backend, device):
     x, mask, _ = batch(device)
     x[0, 0] = x[0, 3] = math.nan
     result = operation.build(device)(x, mask)
@@ -190,7 +232,7 @@ def test_3_an_included_nan_stays_visible(operation, path, device):
 
 
 @over(lambda operation: operation.result != "index")
-def test_3_more_padding_on_either_side_changes_nothing(operation, path, device):
+def test_3_more_padding_on_either_side_changes_nothing(operation, backend, device):
     x, mask, _ = batch(device)
     bound = operation.build(device)
     wider = torch.nn.functional.pad(x, (0, 0, 3, 2), value=math.nan)
@@ -202,7 +244,7 @@ def test_3_more_padding_on_either_side_changes_nothing(operation, path, device):
 
 @with_and_without_weights()
 @pytest.mark.parametrize("shape", [(3, 5), (3, 0), (0, 5)], ids=["masked", "no_length", "no_rows"])
-def test_4_nothing_included_is_a_normal_case(operation, weighted, shape, path, device):
+def test_4_nothing_included_is_a_normal_case(operation, weighted, shape, backend, device):
     bound = operation.build(device)
     x, mask, weights = batch(device, weighted=weighted, mask=torch.zeros(shape, dtype=torch.bool))
     track(x, weights)
@@ -216,7 +258,7 @@ def test_4_nothing_included_is_a_normal_case(operation, weighted, shape, path, d
 
 @with_and_without_weights()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_5_narrow_floats_are_rounded_once(operation, weighted, dtype, path, device):
+def test_5_narrow_floats_are_rounded_once(operation, weighted, dtype, backend, device):
     x, mask, weights = batch(device, dtype, weighted)
     result = operation.build(device, dtype)(x, mask, weights)
     assert result.dtype == result_dtype(operation, dtype)
@@ -229,7 +271,7 @@ def test_5_narrow_floats_are_rounded_once(operation, weighted, dtype, path, devi
 
 @over()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_5_autocast_changes_no_dtype(operation, dtype, path, device):
+def test_5_autocast_changes_no_dtype(operation, dtype, backend, device):
     x, mask, _ = batch(device, dtype)
     bound = operation.build(device, torch.float32)
     with torch.autocast(device.type, torch.bfloat16):
@@ -250,7 +292,7 @@ def test_5_integers_and_bools_work(operation, dtype, device):
 
 
 @over(lambda operation: not has_matmul(operation))
-def test_5_float16_overflows_only_if_the_result_does(operation, path, device):
+def test_5_float16_overflows_only_if_the_result_does(operation, backend, device):
     x, mask, _ = batch(device, garbage=None)
     x = (x * 300 + 20000).half()
     result = operation.build(device, x.dtype)(x, mask)
@@ -259,7 +301,7 @@ def test_5_float16_overflows_only_if_the_result_does(operation, path, device):
 
 
 @with_and_without_weights()
-def test_6_inputs_may_have_any_strides_and_are_not_modified(operation, weighted, path, device):
+def test_6_inputs_may_have_any_strides_and_are_not_modified(operation, weighted, backend, device):
     def scrambled(tensor):
         reverse = list(range(tensor.ndim))[::-1]
         return tensor.permute(reverse).contiguous().permute(reverse)

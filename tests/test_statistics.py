@@ -14,7 +14,7 @@ INF = math.inf
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_variance_is_accurate_when_the_mean_dwarfs_the_spread(weighted, path):
+def test_variance_is_accurate_when_the_mean_dwarfs_the_spread(weighted, backend):
     x, mask = 1e4 + 0.1 * torch.randn(400), torch.rand(400) < 0.5
     weights = torch.rand(400) if weighted else None
     exact, shares = x[mask].double(), weights[mask].double() if weighted else None
@@ -28,7 +28,7 @@ def test_variance_is_accurate_when_the_mean_dwarfs_the_spread(weighted, path):
 
 @pytest.mark.parametrize("function", [ml.masked_var, ml.masked_std, ml.masked_standardize])
 @pytest.mark.parametrize("included", [1, 7])
-def test_no_spread_gives_zero_with_finite_gradients(function, included, path):
+def test_no_spread_gives_zero_with_finite_gradients(function, included, backend):
     x = torch.full((9,), 0.7, requires_grad=True)
     result = function(x, torch.arange(9) < included)
     assert_close(result, torch.zeros_like(result))
@@ -67,7 +67,7 @@ TWINS = {
     ],
     ids=str,
 )
-def test_ties_and_infinities_behave_as_in_torch(name, values, path):
+def test_ties_and_infinities_behave_as_in_torch(name, values, backend):
     mask = torch.tensor([0, 1, 0, 1, 1, 0], dtype=torch.bool)
     x = torch.full((6,), float(values[0])).index_put((mask,), torch.tensor(values).float())
     result, wanted = getattr(ml, f"masked_{name}")(x.requires_grad_(), mask), TWINS[name](x[mask])
@@ -75,7 +75,7 @@ def test_ties_and_infinities_behave_as_in_torch(name, values, path):
     assert_close(torch.autograd.grad(result, x), torch.autograd.grad(wanted, x))
 
 
-def test_the_median_of_everything_shares_its_gradient_as_in_torch(path):
+def test_the_median_of_everything_shares_its_gradient_as_in_torch(backend):
     x, mask = (
         torch.tensor([[2.0, 2, 9], [2, 1, 2]], requires_grad=True),
         torch.tensor([1, 1, 0]) > 0,
@@ -95,7 +95,7 @@ def test_the_median_of_everything_shares_its_gradient_as_in_torch(path):
         (ml.masked_argmax, [math.nan, 5, math.nan], 2),
     ],
 )
-def test_an_extreme_value_is_not_confused_with_padding(function, values, position, path):
+def test_an_extreme_value_is_not_confused_with_padding(function, values, position, backend):
     assert function(torch.tensor(values), torch.tensor([0, 1, 1])) == position
 
 
@@ -108,7 +108,7 @@ def test_argmax_over_several_axes_is_flat():
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
 @pytest.mark.parametrize("values", [[-INF, 0.0], [-3e38, -3e38], [-1e9, -1e9 - 64], [-INF, -INF]])
-def test_softmax_gives_padding_nothing_however_low_the_rest(name, values, path):
+def test_softmax_gives_padding_nothing_however_low_the_rest(name, values, backend):
     x = torch.tensor([*values, 0.0])
     result = getattr(ml, f"masked_{name}")(x, torch.tensor([1, 1, 0]))
     assert_close(result[:2] if result.ndim else result, getattr(x[:2], name)(0), equal_nan=True)
@@ -241,3 +241,34 @@ def test_patterns_reach_every_reduction(name, twin):
 def test_bad_patterns_name_the_cause(pattern, options, message):
     with pytest.raises(ValueError, match=message):
         ml.masked_reduce(torch.ones(2, 3, 4), torch.ones(2, 3), pattern, "max", **options)
+
+
+@pytest.mark.parametrize("small", [1e-8, 1e-20])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("start", [1.0, 0.1])
+def test_variance_when_one_weight_dwarfs_the_rest(small, dtype, start, backend):
+    x = torch.tensor([0, 2, 1], dtype=dtype) + start
+    weights, mask = torch.tensor([0.7, small, small], dtype=dtype), torch.ones(3)
+    wanted = torch.tensor(1.25, dtype=dtype)
+    assert_close(ml.masked_var(x, mask, weights=weights), wanted)
+    assert_close(ml.masked_standardize(x, mask, weights=weights)[1], 2 / wanted.sqrt())
+    pooled = ml.masked_segment_pool(x[:, None], mask, mask.long(), 2, "std", weights=weights)
+    assert_close(pooled[1, 0], wanted.sqrt())
+
+
+def test_a_size_one_mask_axis_may_stand_for_a_group():
+    x, mask = torch.randn(2, 6), torch.tensor([[1], [0]])
+    result = ml.masked_reduce(x, mask, "b (w k), b (w k) -> b w", "sum", k=3)
+    assert_close(result, x.view(2, 2, 3).sum(2) * mask)
+
+
+@pytest.mark.parametrize("name", ["x", "mask", "tensor", "weights"])
+def test_a_layers_axis_may_be_named_as_an_argument_is(name):
+    x = torch.randn(6)
+    layer = ml.MaskedReduce(f"(w {name}), (w {name}) -> w", "sum", **{name: 3})
+    assert_close(layer(x, torch.ones(6)), x.view(2, 3).sum(1))
+
+
+def test_a_grouped_ellipsis_is_flattened():
+    x = torch.randn(2, 3, 4)
+    assert_close(ml.masked_reduce(x, torch.ones(4), "... c, c -> (...)", "sum"), x.sum(2).flatten())

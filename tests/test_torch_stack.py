@@ -29,7 +29,7 @@ def given(*inputs):
 
 @with_and_without_weights(is_differentiable)
 @pytest.mark.parametrize("options", [{}, {"mask": MASK[:3], "garbage": 9.0}], ids=["nan", "finite"])
-def test_double_backward(operation, weighted, options, path, device):
+def test_double_backward(operation, weighted, options, backend, device):
     def second_order(function):
         x, mask, weights = batch(device, weighted=weighted, **options)
         inputs = given(*track(x, weights))
@@ -43,7 +43,7 @@ def test_double_backward(operation, weighted, options, path, device):
 
 
 @over(is_differentiable)
-def test_batched_backward(operation, path, device):
+def test_batched_backward(operation, backend, device):
     x, mask, _ = batch(device)
     bound = operation.build(device)
 
@@ -171,7 +171,7 @@ def test_layers_pickle(operation):
 
 
 @over(is_differentiable)
-def test_activation_checkpointing_and_inference_mode(operation, path, device):
+def test_activation_checkpointing_and_inference_mode(operation, backend, device):
     bound = operation.build(device)
     x, mask, _ = batch(device)
     with torch.inference_mode():

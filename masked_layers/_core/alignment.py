@@ -1,13 +1,12 @@
-"""Lining masks and weights up with `x`. Both leave here with `x`'s rank, and masks as bool."""
+"""Lining masks and weights up with `x`. They leave here covering its leading axes."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from .blocks import Workspace, reduce_in_blocks
 from .checks import Axes, Dim, check_tensor, check_values, resolve_dim
-from .runtime import is_free_to_read, without_autocast
+from .runtime import is_free_to_read
 
 
 def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
@@ -16,7 +15,7 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
     if mask.dtype == torch.bool:
         return mask
     included = mask.bool()
-    if is_free_to_read(mask) and mask.numel() and not _is_binary(mask.detach(), included):
+    if is_free_to_read(mask) and not torch.equal(mask, included.to(mask.dtype)):
         found = mask[(mask != 0) & (mask != 1)][0].item()
         if found < 0:
             fix = f"For an additive attention mask, pass `{name} == 0`."
@@ -28,33 +27,11 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
     return included
 
 
-def _is_binary(mask: Tensor, included: Tensor) -> bool:
-    # Arithmetic and aminmax are several times faster than comparisons on the CPU.
-    if mask.is_floating_point():
-        space, axes = Workspace(mask.dtype), tuple(range(mask.ndim))
-
-        def kernel(part: Tensor) -> Tensor:
-            return (
-                torch.addcmul(part, part, part, value=-1, out=space.like(part))
-                .abs_()
-                .sum(axes, True)
-            )
-
-        with without_autocast(mask):
-            return reduce_in_blocks(kernel, axes, mask).item() == 0
-    if mask.dtype.is_signed:
-        low, high = torch.aminmax(mask)
-        return low.item() >= 0 and high.item() <= 1
-    return torch.equal(mask, included.to(mask.dtype))
-
-
 def check_weights(weights: Tensor, mask: Tensor) -> None:
     """Reject negative weights on included entries, where looking is free."""
-    if not is_free_to_read(weights) or not weights.numel() or not weights.dtype.is_signed:
+    if not (is_free_to_read(weights) and is_free_to_read(mask) and weights.dtype.is_signed):
         return
-    if weights.detach().min().item() >= 0:
-        return
-    negative = mask & (weights < 0)
+    negative = mask.logical_and(weights < 0)
     if negative.any():
         found = weights.expand_as(negative)[negative][0].item()
         raise ValueError(
@@ -65,9 +42,11 @@ def check_weights(weights: Tensor, mask: Tensor) -> None:
 
 def starts_alike(shape: Sequence[int], target: Sequence[int]) -> bool:
     """Whether each axis of `shape` has the size of that axis of `target`, or size 1."""
-    for size, wanted in zip(shape, target):  # noqa: B905, SIM110 (on every call's hot path)
-        if not (size == wanted or size == 1):
+    axis = 0
+    for size in shape:  # on every call's path, where zip and all would take twice as long
+        if not (size == target[axis] or size == 1):
             return False
+        axis += 1  # noqa: SIM113
     return True
 
 
@@ -88,8 +67,9 @@ def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
 def from_right(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     """Line up as torch broadcasts, without enlarging `x`."""
     check_device(name, tensor, x)
-    missing = x.ndim - tensor.ndim
-    if missing >= 0 and starts_alike(tensor.shape, x.shape[missing:] if missing else x.shape):
+    shape, target = tensor.shape, x.shape
+    missing = len(target) - len(shape)
+    if missing >= 0 and starts_alike(shape, target[missing:] if missing else target):
         return tensor[(None,) * missing] if missing else tensor
     if missing > 0 and starts_alike(tensor.shape, x.shape):
         fix = f"To cover the leading axes, pass {name}[...{', None' * missing}] or use masked_pool."
@@ -102,18 +82,21 @@ def from_right(name: str, tensor: Tensor, x: Tensor) -> Tensor:
 
 
 def from_left(name: str, tensor: Tensor, x: Tensor) -> Tensor:
-    """Line up with the leading axes, as `x[mask]` does."""
+    """Require the leading axes, as `x[mask]` does."""
     check_device(name, tensor, x)
-    missing = x.ndim - tensor.ndim
-    if missing < 0 or not starts_alike(tensor.shape, x.shape):
+    shape, target = tensor.shape, x.shape
+    if len(shape) > len(target) or not starts_alike(shape, target):
         raise ValueError(
             f"{name} of shape {list(tensor.shape)} must match the leading axes of "
             f"{list(x.shape)}, as in x[{name}]. Give an axis that it does not vary along size 1, "
             f"as in {name}[:, None]."
         )
-    for _ in range(missing):
-        tensor = tensor.unsqueeze(-1)
     return tensor
+
+
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
+    """Append axes of size 1, so that what covers the leading axes broadcasts."""
+    return tensor if tensor.ndim == rank else tensor[(..., *[None] * (rank - tensor.ndim))]
 
 
 def align(
@@ -122,12 +105,12 @@ def align(
     mask: Tensor,
     weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Check a mask and its weights, and line both up with `x` by the same rule."""
-    mask = line_up("mask", as_bool(mask), x)
+    """Line a mask and its weights up by the same rule. The primitives check their values."""
+    check_tensor("mask", mask)
+    mask = line_up("mask", mask, x)
     if weights is not None:
         check_tensor("weights", weights)
         weights = line_up("weights", weights, x)
-        check_weights(weights, mask)
     return mask, weights
 
 

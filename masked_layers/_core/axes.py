@@ -4,13 +4,7 @@ import math
 
 from torch import Tensor
 
-from .checks import Axes, check_flag
-
-
-def drop_axes(result: Tensor, axes: Axes, keepdim: bool) -> Tensor:
-    """Remove the reduced axes, which the core keeps with size 1."""
-    check_flag("keepdim", keepdim)
-    return result if keepdim else result.squeeze(axes)
+from .checks import Axes
 
 
 def reduced_shape(x: Tensor, axes: Axes) -> list[int]:

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from .runtime import is_free_to_read
+from .runtime import has_values, is_free_to_read
 
 Dim = int | Sequence[int] | None
 Axes = tuple[int, ...]
@@ -20,11 +20,11 @@ def check_tensor(name: str, value: object) -> None:
             f"{name} must be a torch.Tensor, got {type(value).__name__}. "
             f"Convert it with torch.as_tensor({name})."
         )
-    if value.is_complex():
+    if value.dtype.is_complex:
         raise TypeError(
             f"{name} must be real, got {value.dtype}. Use torch.view_as_real({name}) or .abs()."
         )
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one. Densify it.")
 
 
@@ -42,7 +42,9 @@ def check_integers(name: str, value: Tensor) -> None:
     """Require an integer tensor."""
     check_tensor(name, value)
     if value.is_floating_point() or value.dtype == torch.bool:
-        raise TypeError(f"{name} must have an integer dtype, got {value.dtype}. Use {name}.long().")
+        # .long() alone would turn 0.99999 into 0.
+        fix = f"{name}.round().long()" if value.is_floating_point() else f"{name}.long()"
+        raise TypeError(f"{name} must have an integer dtype, got {value.dtype}. Use {fix}.")
 
 
 def check_range(name: str, values: Tensor, stop: int, fix: str) -> None:
@@ -53,6 +55,18 @@ def check_range(name: str, values: Tensor, stop: int, fix: str) -> None:
                 raise ValueError(f"{name} must lie in [0, {stop - 1}], got {extreme}. {fix}")
 
 
+def check_index(index: Tensor, mask: Tensor, segments: int) -> None:
+    """Require each included position to name a segment, where looking is free."""
+    if is_free_to_read(index) and is_free_to_read(mask):
+        is_bad = ((index < 0) | (index >= segments)).logical_and(mask)
+        if is_bad.any():
+            raise ValueError(
+                "index must lie in [0, num_segments) where included, got "
+                f"{index.expand_as(is_bad)[is_bad][0]} with num_segments={segments}. "
+                "Mask that position out, or raise num_segments."
+            )
+
+
 def check_non_negative(name: str, value: float) -> None:
     """Require a finite number that is 0 or more."""
     if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
@@ -61,16 +75,22 @@ def check_non_negative(name: str, value: float) -> None:
         raise ValueError(f"{name} must be finite and non-negative, got {value}.")
 
 
-def check_size(name: str, value: int, least: int = 1) -> None:
-    """Require an integer of at least `least`."""
-    # torch.jit.trace turns sizes into tensors, and users write `lengths.max()`.
-    is_scalar = isinstance(value, Tensor) and not value.ndim and not value.is_floating_point()
-    if not (is_scalar or isinstance(value, (int, torch.SymInt, Integral))) or isinstance(
-        value, bool
-    ):
+def as_int(name: str, value: int) -> int:
+    """Require an integer, and widen it: in uint8, as `n.max()` may be, 255 + 1 is 0."""
+    if isinstance(value, Tensor) and not value.ndim and not value.is_floating_point():
+        # torch.jit.trace turns sizes into tensors, which must stay in its graph.
+        return int(value) if has_values(value) else value.long()
+    if not isinstance(value, (int, torch.SymInt, Integral)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {type(value).__name__} {value!r}.")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def as_size(name: str, value: int, least: int = 1) -> int:
+    """Require an integer of at least `least`."""
+    value = as_int(name, value)
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")
+    return value
 
 
 def check_flag(name: str, value: bool) -> None:

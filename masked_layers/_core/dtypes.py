@@ -1,5 +1,7 @@
 """The dtypes that results are computed and returned in."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 def float_dtype(x: Tensor) -> torch.dtype:
     """The dtype of a mean of `x`."""
-    return x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    dtype = x.dtype
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
 def sum_dtype(x: Tensor, weights: Tensor | None) -> torch.dtype:
@@ -38,3 +41,12 @@ def work_dtype(x: Tensor, weights: Tensor | None = None) -> torch.dtype:
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, without the call's overhead when there is nothing to do."""
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def worst_value(dtype: torch.dtype, largest: bool) -> float:
+    """The value that no other loses to in a search for the largest, or the smallest."""
+    if dtype.is_floating_point:
+        return -math.inf if largest else math.inf
+    if dtype == torch.bool:
+        return not largest
+    return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max

@@ -1,4 +1,4 @@
-"""What the surrounding torch machinery allows: reading values, tuned paths, gradients.
+"""What the surrounding torch machinery allows: reading values, raw memory, gradients.
 
 The library's questions about torch's private state are all asked here.
 """
@@ -9,59 +9,60 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# Whether a mode such as FlopCounterMode watches each operation. It could not see a kernel's work.
+is_watched = torch._C._len_torch_dispatch_stack
+
+# (shape, strides, dtype). Compiled code allocates with it, in half the time of empty_strided.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def is_eager() -> bool:
-    """Whether operations run as called, with no compiler, tracer or transform watching."""
+    """Whether operations run as called, with no compiler, tracer or transform recording them."""
     return not (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
+        or ((is_watched() or torch._C._is_torch_function_mode_enabled()) and _is_traced_by_mode())
     )
+
+
+def _is_traced_by_mode() -> bool:
+    from torch._guards import active_fake_mode
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None or active_fake_mode() is not None
+
+
+def is_eager_in_reverse_mode() -> bool:
+    """Whether operations run as called, and no forward-mode derivative may be wanted."""
+    return is_eager() and forward_ad._current_level < 0
 
 
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the values, at the price of a wait on an accelerator."""
-    return is_eager() and type(tensor) in _PLAIN_TYPES and not tensor.is_meta
+    return is_eager() and type(tensor) in PLAIN_TYPES and not tensor.is_meta
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether Python may branch on the values at no cost."""
-    return is_eager() and type(tensor) in _PLAIN_TYPES and tensor.is_cpu
+    return is_eager() and type(tensor) in PLAIN_TYPES and tensor.is_cpu
 
 
-def can_tune(x: Tensor, mask: Tensor, weights: Tensor | None = None) -> bool:
-    """Whether a tuned path may stand in for the portable one."""
-    return (
-        is_free_to_read(x)
-        and x.is_floating_point()
-        and x.numel() > 0
-        and type(mask) in _PLAIN_TYPES
-        and (weights is None or type(weights) in _PLAIN_TYPES)
-        and forward_ad._current_level < 0
-    )
-
-
-def is_unbatched(tensor: Tensor) -> bool:
-    """False for the gradients of `is_grads_batched=True`, which cannot be written in place."""
-    return not torch._C._functorch.is_legacy_batchedtensor(tensor)
-
-
-def is_plain_backward(grad: Tensor) -> bool:
-    """Whether this backward pass is neither batched nor recorded for another one."""
-    return not torch.is_grad_enabled() and can_tune(grad, grad) and is_unbatched(grad)
-
-
-def records_grad(tensor: Tensor | None) -> bool:
-    """Whether autograd records what is done to the tensor."""
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+def cpu_address(tensor: Tensor) -> int:
+    """Where the values lie, or 0 unless they lie as they are in the memory of a plain tensor."""
+    if type(tensor) in PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg():
+        try:
+            return tensor.data_ptr()
+        except RuntimeError:  # the gradients of is_grads_batched=True have no storage
+            pass
+    return 0
 
 
 def may_be_differentiated(x: Tensor) -> bool:
     """False only when it is certain that no derivative of any kind is wanted."""
-    return not is_eager() or records_grad(x) or forward_ad._current_level >= 0
+    return not is_eager_in_reverse_mode() or (x.requires_grad and torch.is_grad_enabled())
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:

@@ -1,17 +1,22 @@
 """Making masks."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
 from .._core.alignment import as_bool, check_device
-from .._core.checks import check_choice, check_integers, check_range, check_size, check_values
+from .._core.checks import as_size, check_choice, check_integers, check_range, check_values
+
+PaddingSide = Literal["right", "left"]
 
 
 def lengths_to_mask(
-    lengths: Tensor | Sequence[int], max_length: int | None = None, *, padding_side: str = "right"
+    lengths: Tensor | Sequence[int],
+    max_length: int | None = None,
+    *,
+    padding_side: PaddingSide = "right",
 ) -> Tensor:
     """A bool mask that includes `lengths` positions of each sequence.
 
@@ -38,7 +43,7 @@ def lengths_to_mask(
     if max_length is None:
         max_length = cast(int, lengths.max().clamp_min(0).item()) if lengths.numel() else 0
     else:
-        check_size("max_length", max_length, least=0)
+        max_length = as_size("max_length", max_length, least=0)
     check_range("lengths", lengths, max_length + 1, "None may be negative or exceed max_length.")
     positions = torch.arange(max_length, device=lengths.device)
     if padding_side == "left":
@@ -73,4 +78,4 @@ def pair_mask(mask: Tensor, other: Tensor | None = None) -> Tensor:
                 f"{list(mask.shape)} and {list(other.shape)}. An axis may have size 1."
             )
         columns = as_bool(other, "other")
-    return rows.unsqueeze(-1) & columns.unsqueeze(-2)
+    return rows.unsqueeze(-1).logical_and(columns.unsqueeze(-2))

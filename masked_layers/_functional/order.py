@@ -3,14 +3,20 @@
 import torch
 from torch import Tensor
 
-from .._core.alignment import align_for_dim
-from .._core.axes import drop_axes, merge_axes, reduced_shape, span_axes
-from .._core.checks import Axes, Dim
-from .._core.counts import has_any
-from .._core.portable import worst_value
-from .._core.reduce import extreme
-from .._core.runtime import can_tune, is_free_to_read
-from .._core.select import keep
+from .._core.alignment import align_for_dim, as_bool
+from .._core.axes import merge_axes, reduced_shape, span_axes
+from .._core.checks import Dim, check_flag
+from .._core.dtypes import worst_value
+from .._core.runtime import is_eager
+from .._core.slices import Slices
+from .._kernels import dispatch
+from .._kernels.reference import first_true
+
+
+def _extreme(x: Tensor, mask: Tensor, dim: Dim, keepdim: bool, largest: bool) -> Tensor:
+    mask, _, axes = align_for_dim(x, mask, None, dim)
+    check_flag("keepdim", keepdim)
+    return dispatch.extreme(x, mask, None, Slices(axes, keepdim), largest)
 
 
 def masked_amax(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
@@ -22,8 +28,7 @@ def masked_amax(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -
         >>> masked_amax(torch.tensor([-3.0, -2.0, 0.0]), torch.tensor([1, 1, 0]))
         tensor(-2.)
     """
-    mask, _, axes = align_for_dim(x, mask, None, dim)
-    return drop_axes(extreme(x, mask, axes, largest=True), axes, keepdim)
+    return _extreme(x, mask, dim, keepdim, largest=True)
 
 
 def masked_amin(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
@@ -33,8 +38,17 @@ def masked_amin(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -
         >>> masked_amin(torch.tensor([3.0, 2.0, 0.0]), torch.tensor([1, 1, 0]))
         tensor(2.)
     """
+    return _extreme(x, mask, dim, keepdim, largest=False)
+
+
+def _locate(x: Tensor, mask: Tensor, dim: Dim, keepdim: bool, largest: bool) -> Tensor:
     mask, _, axes = align_for_dim(x, mask, None, dim)
-    return drop_axes(extreme(x, mask, axes, largest=False), axes, keepdim)
+    check_flag("keepdim", keepdim)
+    if len(axes) == 1:
+        return dispatch.locate_extreme(x.detach(), mask, Slices(axes, keepdim), largest)
+    mask, x = merge_axes(span_axes(mask, x, axes), axes), merge_axes(x.detach(), axes)
+    position = dispatch.locate_extreme(x, mask, Slices(axes[:1], True), largest)
+    return position if keepdim else position.squeeze(axes)
 
 
 def masked_argmax(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
@@ -47,8 +61,7 @@ def masked_argmax(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False)
         >>> masked_argmax(x, mask)
         tensor([ 2, -1])
     """
-    mask, _, axes = align_for_dim(x, mask, None, dim)
-    return drop_axes(_locate_extreme(x, mask, axes, largest=True), axes, keepdim)
+    return _locate(x, mask, dim, keepdim, largest=True)
 
 
 def masked_argmin(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
@@ -58,28 +71,7 @@ def masked_argmin(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False)
         >>> masked_argmin(torch.tensor([0, 3, 6]), torch.tensor([0, 1, 1]))
         tensor(1)
     """
-    mask, _, axes = align_for_dim(x, mask, None, dim)
-    return drop_axes(_locate_extreme(x, mask, axes, largest=False), axes, keepdim)
-
-
-def _first_true(flags: Tensor, axis: int) -> Tensor:
-    """The position of the first true entry along a non-empty axis, or 0."""
-    return flags.to(torch.uint8).argmax(axis, keepdim=True)
-
-
-def _locate_extreme(x: Tensor, mask: Tensor, axes: Axes, largest: bool) -> Tensor:
-    if any(x.shape[axis] == 0 for axis in axes):
-        return x.new_full(reduced_shape(x, axes), -1, dtype=torch.int64)
-    axis = axes[0]
-    mask, x = merge_axes(span_axes(mask, x, axes), axes), merge_axes(x.detach(), axes)
-    worst = worst_value(x.dtype, largest)
-    filled = keep(x, mask, worst)
-    best, position = filled.max(axis, keepdim=True) if largest else filled.min(axis, keepdim=True)
-    ties_with_filler = best == worst
-    if is_free_to_read(best) and not ties_with_filler.any():
-        return position
-    first = torch.where(has_any(mask, x, (axis,)), _first_true(mask, axis), -1)
-    return torch.where(ties_with_filler, first, position)
+    return _locate(x, mask, dim, keepdim, largest=False)
 
 
 def masked_median(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
@@ -93,27 +85,31 @@ def masked_median(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False)
         tensor(4.)
     """
     mask, _, axes = align_for_dim(x, mask, None, dim)
+    check_flag("keepdim", keepdim)
     if any(x.shape[axis] == 0 for axis in axes):
-        return drop_axes(x.sum(axes, True).to(x.dtype), axes, keepdim)
+        return x.sum(axes, keepdim).to(x.dtype)
     axis = axes[0]
-    mask, x = merge_axes(span_axes(mask, x, axes), axes), merge_axes(x, axes)
-    position = _locate_median(x.detach(), mask, axis)
-    median = keep(x.gather(axis, position), has_any(mask, x, (axis,)))
+    mask, x = merge_axes(span_axes(as_bool(mask), x, axes), axes), merge_axes(x, axes)
+    # The largest is the first NaN if one is included, and nowhere if nothing is.
+    top = dispatch.locate_extreme(x.detach(), mask, Slices((axis,), True), True)
+    is_occupied, top = top >= 0, top.clamp_min(0)
+    middle = _locate_middle(x.detach(), mask, axis)
+    position = torch.where(x.detach().gather(axis, top).isnan(), top, middle)
+    median = dispatch.fill(x.gather(axis, position), is_occupied, 0)
     if dim is None:
-        median = extreme(x, mask & ((x == median) | x.isnan()), axes, largest=True)
-    return drop_axes(median, axes, keepdim)
+        ties = mask.logical_and((x == median) | x.isnan())
+        median = dispatch.extreme(x, ties, None, Slices(axes, True), True)
+    return median if keepdim else median.squeeze(axes)
 
 
-def _locate_median(x: Tensor, mask: Tensor, axis: int) -> Tensor:
-    if can_tune(x, mask) and not keep(x, mask).sum().isnan():
-        # Selection is faster than sorting, and no included NaN can be mistaken for the filler.
-        return keep(x, mask, torch.nan).nanmedian(axis, keepdim=True).indices
+def _locate_middle(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """Where the median is in slices that include something, and no NaN."""
+    if is_eager() and x.is_floating_point() and x.is_cpu:  # selecting is faster than sorting
+        return dispatch.fill(x, mask, torch.nan).nanmedian(axis, keepdim=True).indices
     # The position is found by counting among included ties, so the filler cannot take it. That
     # picks the entry that a stable sort would, which ONNX lacks.
     middle = (mask.sum(axis, keepdim=True) - 1).clamp_min(0) // 2
-    ordered = keep(x, mask, worst_value(x.dtype, largest=False)).sort(axis).values
+    ordered = dispatch.fill(x, mask, worst_value(x.dtype, largest=False)).sort(axis).values
     value = ordered.gather(axis, middle.expand(reduced_shape(x, (axis,))))
-    smaller = (mask & (x < value)).sum(axis, keepdim=True)
-    middle = _first_true((mask & (x == value)).cumsum(axis) + smaller > middle, axis)
-    is_nan = mask & x.isnan()
-    return torch.where(is_nan.any(axis, keepdim=True), _first_true(is_nan, axis), middle)
+    smaller = mask.logical_and(x < value).sum(axis, keepdim=True)
+    return first_true(mask.logical_and(x == value).cumsum(axis) + smaller > middle, axis)

@@ -5,10 +5,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._core.alignment import as_bool, check_device, fits, from_left, from_right
+from .._core.alignment import align, as_bool, check_device, fits, from_left, from_right, with_rank
 from .._core.checks import check_values
 from .._core.runtime import is_free_to_read
-from .._core.select import keep
+from .._kernels import dispatch
 
 
 def _check_fill(value: Tensor | float, x: Tensor) -> Tensor | float:
@@ -28,6 +28,13 @@ def _check_fill(value: Tensor | float, x: Tensor) -> Tensor | float:
     return value
 
 
+def _fill(x: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
+    if not isinstance(value, Tensor):
+        return dispatch.fill(x, mask, value)
+    value = from_right("value", value, x).to(x.dtype)
+    return torch.where(with_rank(as_bool(mask), x.ndim), x, value)
+
+
 def fill_padding(x: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
     """A copy of `x` with `value` at the excluded positions.
 
@@ -44,10 +51,7 @@ def fill_padding(x: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
         tensor([2., 4., 0.])
     """
     check_values("x", x)
-    value = _check_fill(value, x)
-    if isinstance(value, Tensor):
-        value = from_right("value", value, x)
-    return keep(x, from_left("mask", as_bool(mask), x), value)
+    return _fill(x, align(from_left, x, mask)[0], _check_fill(value, x))
 
 
 def unpad(x: Tensor, mask: Tensor) -> Tensor:
@@ -115,7 +119,7 @@ def repad(values: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
             return padded.view(mask.shape + row_shape)
     # Excluded positions read a spare first row, so no shape depends on the data.
     spare = torch.nn.functional.pad(values, [0, 0] * len(row_shape) + [1, 0])
-    padded = spare.index_select(0, flat.cumsum(0) * flat).reshape(mask.shape + row_shape)
-    if isinstance(value, Tensor):
-        value = from_right("value", value, padded)
-    return keep(padded, from_left("mask", mask, padded), value)
+    padded = spare.index_select(0, torch.where(flat, flat.cumsum(0), 0)).reshape(
+        mask.shape + row_shape
+    )
+    return _fill(padded, mask, value)

@@ -1,26 +1,28 @@
 """Pooling a sequence axis away."""
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from .._core.alignment import align, from_left
+from .._core.alignment import align, as_bool, from_left, with_rank
 from .._core.axes import span_axes
-from .._core.checks import check_choice, check_values
-from .._core.counts import total_weight
-from .._core.dtypes import cast, float_dtype, sum_dtype, work_dtype
-from .._core.reduce import extreme, safe_sqrt, variance, weighted_sum
+from .._core.checks import check_choice, check_index, check_values
+from .._core.dtypes import cast, float_dtype, sum_dtype, widest_float, work_dtype
 from .._core.runtime import without_autocast
-from .._core.select import keep
+from .._core.slices import BySegment, Slices
+from .._kernels import dispatch
+from .._kernels.reference import safe_sqrt
 
-Mode = str | Sequence[str]
+WeightedMode = Literal["mean", "sum", "std", "mean_sqrt_len", "position_weighted"]
+ModeName = Literal[WeightedMode, "max", "min", "first", "last"]
+Mode = ModeName | Sequence[ModeName]
 
-WEIGHTED_MODES = ("mean", "sum", "std", "mean_sqrt_len", "position_weighted")
-MODES = (*WEIGHTED_MODES, "max", "min", "first", "last")
+WEIGHTED_MODES, MODES = get_args(WeightedMode), get_args(ModeName)
 
 
-def check_modes(mode: Mode, weights: Tensor | None = None) -> tuple[str, ...]:
+def check_modes(mode: Mode, weights: Tensor | None = None) -> tuple[ModeName, ...]:
     """Return `mode` as a tuple of known modes that can all use `weights`."""
     if weights is None and isinstance(mode, str) and mode in MODES:
         return (mode,)
@@ -69,35 +71,54 @@ def masked_pool(
     modes = check_modes(mode, weights)
     check_values("x", x, min_rank=2)
     mask, weights = align(from_left, x, mask, weights)
-    if mode == "mean":  # the commonest call, spared every step that it can be
-        return weighted_sum(x, mask, weights, (x.ndim - 2,), float_dtype(x), 0.0, keepdim=False)
-    return concatenate([_pool(x, mask, weights, name).squeeze(-2) for name in modes])
+    return pool(x, mask, weights, None, Slices((x.ndim - 2,), False, True), modes)
 
 
-def _pool(x: Tensor, mask: Tensor, weights: Tensor | None, mode: str) -> Tensor:
-    axes = (x.ndim - 2,)
+def pool(
+    x: Tensor,
+    mask: Tensor,
+    weights: Tensor | None,
+    index: Tensor | None,
+    slices: Slices,
+    modes: tuple[ModeName, ...],
+) -> Tensor:
+    """Pool whole sequences, or the segments that `index` names."""
+    if len(modes) > 1:
+        return concatenate([pool(x, mask, weights, index, slices, (mode,)) for mode in modes])
+    (mode,), over = modes, (index, slices)
     if mode == "mean":
-        return weighted_sum(x, mask, weights, axes, float_dtype(x), eps=0.0)
+        return dispatch.weighted_sum(x, mask, weights, index, slices, float_dtype(x), True, 0)
     if mode == "sum":
-        return weighted_sum(x, mask, weights, axes, sum_dtype(x, weights))
+        return dispatch.weighted_sum(x, mask, weights, *over, sum_dtype(x, weights), False, 0)
     if mode in ("max", "min"):
-        return extreme(x, mask, axes, largest=mode == "max")
+        return dispatch.extreme(x, mask, *over, mode == "max")
+    if mode in ("first", "last"):
+        return dispatch.edge(x, mask, *over, mode == "last")
     if mode == "std":
-        return cast(safe_sqrt(variance(x, mask, weights, axes, correction=1)), float_dtype(x))
-    work = work_dtype(x, weights)
+        return dispatch.variance(x, mask, weights, *over, float_dtype(x), 1, True)
     if mode == "mean_sqrt_len":
-        marks = mask if weights is None else keep(cast(weights, work), mask)
-        root = safe_sqrt(total_weight(marks, x, axes, work))
-        return cast(weighted_sum(x, mask, weights, axes, work, eps=0.0) * root, float_dtype(x))
+        mean = dispatch.weighted_sum(x, mask, weights, *over, work_dtype(x, weights), True, 0)
+        weight = dispatch.total_weight(x.detach(), mask, weights, *over, widest_float(x.device))
+        return cast(mean * safe_sqrt(weight), float_dtype(x))
+    mask = with_rank(as_bool(mask), x.ndim)
+    ranks = _ranks(x, span_axes(mask, x, slices.axes), index, slices.segments)
+    if weights is None:
+        ranks = ranks.to(work_dtype(x))
+    else:
+        ranks = ranks.to(widest_float(x.device)) * with_rank(weights, x.ndim)
+    return dispatch.weighted_sum(x, mask, ranks, *over, float_dtype(x), True, 0)
 
-    mask = span_axes(mask, x, axes)
-    if mode == "position_weighted":
-        ranks = mask.cumsum(-2).to(work)
-        ranks = ranks if weights is None else ranks * keep(weights, mask)
-        return weighted_sum(x, mask, ranks, axes, float_dtype(x), eps=0.0)
-    if x.shape[-2] == 0:
-        return x.sum(-2, keepdim=True).to(x.dtype)
-    flags = (mask if mode == "first" else mask.flip(-2)).to(torch.uint8)
-    is_occupied, position = flags.max(-2, keepdim=True)
-    position = position if mode == "first" else x.shape[-2] - 1 - position
-    return keep(x.gather(-2, position.expand(*x.shape[:-2], 1, x.shape[-1])), is_occupied.bool())
+
+def _ranks(x: Tensor, mask: Tensor, index: Tensor | None, segments: int | None) -> Tensor:
+    """Each included position's place in its sequence or segment, from 1."""
+    if index is None or segments is None:
+        return mask.long().cumsum(-2)
+    index, length = with_rank(index, x.ndim), x.shape[-2]
+    check_index(index, mask, segments)
+    over = BySegment(x, mask, index, segments)
+    positions = torch.arange(length, device=x.device).unsqueeze(1)
+    order = (over.slots * length + positions).argsort(-2)  # a stable sort, which ONNX lacks
+    order, counts = torch.broadcast_tensors(order, mask.long())
+    overall = torch.zeros_like(order).scatter(-2, order, counts.gather(-2, order).cumsum(-2))
+    sizes = over.sum(counts, torch.int64)
+    return overall - over.spread(sizes.cumsum(-2) - sizes)

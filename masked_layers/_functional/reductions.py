@@ -1,11 +1,14 @@
 """Weighted sums and means."""
 
+from typing import Literal
+
 from torch import Tensor
 
 from .._core.alignment import align_for_dim
 from .._core.checks import Dim, check_choice, check_flag, check_non_negative
 from .._core.dtypes import float_dtype, sum_dtype
-from .._core.reduce import weighted_sum
+from .._core.slices import Slices
+from .._kernels import dispatch
 
 
 def masked_reductions(
@@ -14,7 +17,7 @@ def masked_reductions(
     weights: Tensor | None = None,
     dim: Dim = -1,
     keepdim: bool = False,
-    reduction: str = "mean",
+    reduction: Literal["sum", "mean"] = "mean",
     eps: float = 1e-8,
 ) -> Tensor:
     """The weighted sum or mean of the included entries.
@@ -43,9 +46,9 @@ def masked_reductions(
     check_non_negative("eps", eps)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
     check_flag("keepdim", keepdim)
-    if reduction == "sum":
-        return weighted_sum(x, mask, weights, axes, sum_dtype(x, weights), None, keepdim)
-    return weighted_sum(x, mask, weights, axes, float_dtype(x), eps, keepdim)
+    is_mean = reduction == "mean"
+    dtype = float_dtype(x) if is_mean else sum_dtype(x, weights)
+    return dispatch.weighted_sum(x, mask, weights, None, Slices(axes, keepdim), dtype, is_mean, eps)
 
 
 def masked_sum(

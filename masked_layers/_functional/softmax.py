@@ -4,20 +4,18 @@ import torch
 from torch import Tensor
 
 from .._core.alignment import align_for_dim
-from .._core.axes import drop_axes
-from .._core.checks import Dim
-from .._core.counts import has_any
-from .._core.dtypes import cast, float_dtype, work_dtype
-from .._core.portable import hide_excluded
-from .._core.reduce import softmax
-from .._core.select import keep
+from .._core.checks import Dim, check_flag
+from .._core.dtypes import cast, float_dtype
+from .._core.slices import Slices
+from .._kernels import dispatch
 
 
 def _softmax(x: Tensor, mask: Tensor, dim: Dim, dtype: torch.dtype | None, log: bool) -> Tensor:
     mask, _, axes = align_for_dim(x, mask, None, dim)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating torch.dtype or None, got {dtype!r}.")
-    return softmax(cast(x, dtype or float_dtype(x)), mask, axes, log)
+    x = cast(x, dtype or float_dtype(x)).contiguous()  # the result is, as torch's
+    return dispatch.softmax(x, mask, Slices(axes, True), log)
 
 
 def masked_softmax(
@@ -61,6 +59,5 @@ def masked_logsumexp(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = Fal
         tensor(0.6931)
     """
     mask, _, axes = align_for_dim(x, mask, None, dim)
-    is_occupied = has_any(mask, x, axes)
-    total = hide_excluded(cast(x, work_dtype(x)), mask, is_occupied).logsumexp(axes, True)
-    return drop_axes(cast(keep(total, is_occupied, -torch.inf), float_dtype(x)), axes, keepdim)
+    check_flag("keepdim", keepdim)
+    return dispatch.logsumexp(x, mask, Slices(axes, keepdim))

@@ -3,20 +3,26 @@
 from torch import Tensor
 
 from .._core.alignment import align_for_dim
-from .._core.axes import drop_axes
-from .._core.checks import Dim, check_non_negative
-from .._core.dtypes import cast, float_dtype
-from .._core.portable import spread
-from .._core.reduce import estimate_mean, normalise, safe_sqrt, variance
-from .._core.select import keep
+from .._core.checks import Dim, check_flag, check_non_negative
+from .._core.dtypes import float_dtype
+from .._core.slices import Slices
+from .._kernels import dispatch
 
 
-def _wide_variance(
-    x: Tensor, mask: Tensor, dim: Dim, keepdim: bool, weights: Tensor | None, correction: float
+def _variance(
+    x: Tensor,
+    mask: Tensor,
+    dim: Dim,
+    keepdim: bool,
+    weights: Tensor | None,
+    correction: float,
+    is_root: bool,
 ) -> Tensor:
     check_non_negative("correction", correction)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
-    return drop_axes(variance(x, mask, weights, axes, correction), axes, keepdim)
+    check_flag("keepdim", keepdim)
+    slices = Slices(axes, keepdim)
+    return dispatch.variance(x, mask, weights, None, slices, float_dtype(x), correction, is_root)
 
 
 def masked_var(
@@ -44,7 +50,7 @@ def masked_var(
         >>> masked_var(torch.tensor([2.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
         tensor(2.)
     """
-    return cast(_wide_variance(x, mask, dim, keepdim, weights, correction), float_dtype(x))
+    return _variance(x, mask, dim, keepdim, weights, correction, is_root=False)
 
 
 def masked_std(
@@ -62,8 +68,7 @@ def masked_std(
         >>> masked_std(torch.tensor([2.0, 4.0, 9.0]), torch.tensor([1, 1, 0]), correction=0)
         tensor(1.)
     """
-    wide = _wide_variance(x, mask, dim, keepdim, weights, correction)
-    return cast(safe_sqrt(wide), float_dtype(x))
+    return _variance(x, mask, dim, keepdim, weights, correction, is_root=True)
 
 
 def masked_center(
@@ -78,8 +83,7 @@ def masked_center(
         tensor([-2.,  2.,  0.])
     """
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
-    centred = spread(x, mask, weights, axes, estimate_mean(x, mask, weights, axes))
-    return cast(keep(centred.deviations - centred.offset, mask, reuse=True), float_dtype(x))
+    return dispatch.normalise(x, mask, weights, None, None, Slices(axes, True), 0, 0, False, False)
 
 
 def masked_standardize(
@@ -107,4 +111,5 @@ def masked_standardize(
     check_non_negative("correction", correction)
     check_non_negative("eps", eps)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
-    return normalise(x, mask, weights, axes, correction, eps).result
+    slices = Slices(axes, True)
+    return dispatch.normalise(x, mask, weights, None, None, slices, correction, eps, True, False)

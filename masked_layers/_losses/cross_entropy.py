@@ -1,40 +1,76 @@
 """Cross-entropy over classes on the last axis."""
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._core import runtime
-from .._core.alignment import align, check_device, from_left
-from .._core.checks import (
-    check_integers,
-    check_non_negative,
-    check_range,
-    check_tensor,
-    check_values,
-)
+from .._core.alignment import align, as_bool, check_device, from_left, with_rank
+from .._core.checks import as_int, check_integers, check_non_negative, check_tensor, check_values
 from .._core.dtypes import cast, loss_dtype
-from .._core.rows import map_rows
-from .._core.select import keep
-from .elementwise import Loss
-from .tally import reduce_loss
+from .._core.runtime import has_values
+from .._core.slices import Slices
+from .._functional.rows import map_rows
+from .._kernels import dispatch
+from .tally import Reduction, Tally, TensorReduction, reduce_loss
+from .terms import Average, Averaging, LossOptions, Terms
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+class _Options(LossOptions, total=False):
+    class_weight: Tensor | None
+    ignore_index: int | None
+    label_smoothing: float
+
+
+class _LinearOptions(_Options, total=False):
+    bias: Tensor | None
+
+
+@overload
+def masked_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    mask: Tensor | None = ...,
+    *,
+    reduction: TensorReduction = ...,
+    **options: "Unpack[_Options]",
+) -> Tensor: ...
+@overload
+def masked_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    mask: Tensor | None = ...,
+    *,
+    reduction: Literal["tally"],
+    **options: "Unpack[_Options]",
+) -> Tally: ...
+@overload
+def masked_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    mask: Tensor | None = ...,
+    *,
+    reduction: Reduction,
+    **options: "Unpack[_Options]",
+) -> Tensor | Tally: ...
 def masked_cross_entropy(
     logits: Tensor,
     target: Tensor,
     mask: Tensor | None = None,
     *,
     class_weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     weights: Tensor | None = None,
-    average: str = "token",
+    average: Average = "token",
     count_empty: bool = False,
-    reduction: str = "mean",
-) -> Loss:
+    reduction: Reduction = "mean",
+    segments: Tensor | None = None,
+) -> Tensor | Tally:
     """The cross-entropy of the included positions. Excluded logits and labels may be anything.
 
     Args:
@@ -43,9 +79,9 @@ def masked_cross_entropy(
         mask: Over the leading axes of `[*]`. None includes every position.
         class_weight: `[classes]`, torch's `weight`. As in torch, a label counts in the
             denominator by its class's weight, and a row of probabilities counts once.
-        ignore_index: A label that excludes its position, as the mask does.
+        ignore_index: A label that excludes its position, as the mask does, or None.
         label_smoothing: As in torch.
-        weights, average, count_empty, reduction: As in `masked_mse_loss`.
+        weights, average, count_empty, reduction, segments: As in `masked_mse_loss`.
 
     Returns:
         At least float32. It is 0, with zero gradients, if nothing is included.
@@ -57,10 +93,40 @@ def masked_cross_entropy(
     check_values("logits", logits, min_rank=2)
     labels = _Labels(logits, logits.shape[-1], target, class_weight, ignore_index, label_smoothing)
     mask, weights = labels.align(mask, weights)
-    loss = labels.score(logits, mask, lambda rows: rows, drop=runtime.can_tune(logits, mask))
-    return reduce_loss(loss, mask, weights, average, count_empty, reduction, labels.counts_as(mask))
+    terms = labels.terms(labels.score(logits, mask, labels.target), mask, weights)
+    return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
 
 
+@overload
+def masked_linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    mask: Tensor | None = ...,
+    *,
+    reduction: TensorReduction = ...,
+    **options: "Unpack[_LinearOptions]",
+) -> Tensor: ...
+@overload
+def masked_linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    mask: Tensor | None = ...,
+    *,
+    reduction: Literal["tally"],
+    **options: "Unpack[_LinearOptions]",
+) -> Tally: ...
+@overload
+def masked_linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    mask: Tensor | None = ...,
+    *,
+    reduction: Reduction,
+    **options: "Unpack[_LinearOptions]",
+) -> Tensor | Tally: ...
 def masked_linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -69,13 +135,14 @@ def masked_linear_cross_entropy(
     *,
     bias: Tensor | None = None,
     class_weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     weights: Tensor | None = None,
-    average: str = "token",
+    average: Average = "token",
     count_empty: bool = False,
-    reduction: str = "mean",
-) -> Loss:
+    reduction: Reduction = "mean",
+    segments: Tensor | None = None,
+) -> Tensor | Tally:
     """`masked_cross_entropy(F.linear(hidden, weight, bias), ...)`, projecting included rows only.
 
     In eager mode time and memory follow the number of included positions, and an accelerator
@@ -102,9 +169,16 @@ def masked_linear_cross_entropy(
     _check_per_class("bias", bias, weight.shape[0], hidden)
     labels = _Labels(hidden, weight.shape[0], target, class_weight, ignore_index, label_smoothing)
     mask, weights = labels.align(mask, weights)
-    drop = runtime.has_values(hidden) and runtime.has_values(mask)
-    loss = labels.score(hidden, mask, lambda rows: F.linear(rows, weight, bias), drop)
-    return reduce_loss(loss, mask, weights, average, count_empty, reduction, labels.counts_as(mask))
+
+    def score(rows: Tensor, included: Tensor, target: Tensor) -> Tensor:
+        return labels.score(F.linear(rows, weight, bias), included, target)
+
+    if has_values(hidden) and has_values(mask):
+        loss = map_rows(score, mask, hidden, mask, labels.target)
+    else:
+        loss = score(dispatch.fill(hidden, mask, 0), mask, labels.target)
+    terms = labels.terms(loss, mask, weights)
+    return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
 
 
 def _check_per_class(name: str, tensor: Tensor | None, classes: int, x: Tensor) -> None:
@@ -124,7 +198,7 @@ class _Labels:
         classes: int,
         target: Tensor,
         class_weight: Tensor | None,
-        ignore_index: int,
+        ignore_index: int | None,
         smoothing: float,
     ) -> None:
         check_tensor("target", target)
@@ -144,54 +218,45 @@ class _Labels:
         if not self.is_soft:
             check_integers("target", target)
         self.target = target if self.is_soft else target.long()
-        self.classes, self.class_weight = classes, class_weight
-        self.ignore_index, self.smoothing = ignore_index, smoothing
+        self.positions, self.classes, self.class_weight = positions, classes, class_weight
+        self.ignore_index = None if ignore_index is None else as_int("ignore_index", ignore_index)
+        self.smoothing = smoothing
 
     def align(self, mask: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The full mask of scored positions, and aligned weights."""
-        if self.is_soft:
-            scored = self.target.new_ones(self.target.shape[:-1], dtype=torch.bool)
+        if self.is_soft or self.ignore_index is None:
+            scored = self.target.new_ones(self.positions, dtype=torch.bool)
         else:
             scored = self.target != self.ignore_index
         if mask is not None:
-            scored = scored & align(from_left, scored, mask)[0]
-        return align(from_left, scored, scored, weights)
+            mask = from_left("mask", as_bool(mask), scored)
+            scored = scored.logical_and(with_rank(mask, scored.ndim))
+        return (scored, None) if weights is None else align(from_left, scored, scored, weights)
 
-    def counts_as(self, mask: Tensor) -> Tensor | None:
-        """What each position adds to the denominator, if that is not 1."""
+    def terms(self, loss: Tensor, mask: Tensor, weights: Tensor | None) -> Terms:
+        """Each label counts in the denominator by its class's weight."""
         if self.is_soft or self.class_weight is None:
-            return None
-        return keep(self.class_weight[keep(self.target, mask)], mask)
+            return Terms.of(loss, mask, weights)
+        counts_as = cast(self.class_weight, loss.dtype)[self.target.where(mask, 0)]
+        if weights is not None:
+            counts_as = counts_as * with_rank(weights, mask.ndim).where(mask, 0)
+        return Terms.of(loss, mask, weights, counts_as)
 
-    def score(
-        self, x: Tensor, mask: Tensor, project: Callable[[Tensor], Tensor], drop: bool
-    ) -> Tensor:
-        """The loss at each position. Excluded rows are dropped if `drop`, or else zeroed."""
-        if drop:
-            return map_rows(
-                lambda rows, target: self._score(project(rows), target), mask, x, self.target
-            )
-        rows = keep(x, mask.unsqueeze(-1)).flatten(0, -2)
-        target = keep(self.target, mask.unsqueeze(-1) if self.is_soft else mask)
-        return self._score(project(rows), target.flatten(0, mask.ndim - 1)).view(mask.shape)
-
-    def _score(self, logits: Tensor, target: Tensor) -> Tensor:
-        # Spelled out, because F.cross_entropy with reduction="none" does not export to ONNX.
-        dtype = loss_dtype(logits)
-        logs = logits.log_softmax(1, dtype)
+    def score(self, logits: Tensor, mask: Tensor, target: Tensor) -> Tensor:
+        """The loss at each position, and 0 where excluded."""
+        dtype, smoothing = loss_dtype(logits), self.smoothing
         class_weight = None if self.class_weight is None else cast(self.class_weight, dtype)
+        if not self.is_soft:
+            loss = dispatch.negative_log_likelihood(logits, mask, target)
+            loss = loss if class_weight is None else loss * class_weight[target.where(mask, 0)]
+            if not smoothing:
+                return loss
 
-        def over_classes(terms: Tensor) -> Tensor:
-            return (terms if class_weight is None else terms * class_weight).sum(1)
-
+        classes = Slices((logits.ndim - 1,))
+        logs = dispatch.fill(dispatch.softmax(cast(logits, dtype), mask, classes, True), mask, 0)
+        logs = logs if class_weight is None else logs * class_weight
         if self.is_soft:
-            score = over_classes(logs * cast(target, dtype))
-        else:
-            check_range("target", target, self.classes, "Mask that label out, or use ignore_index.")
-            score = logs.gather(1, target.unsqueeze(1)).squeeze(1)
-            score = score if class_weight is None else score * class_weight[target]
-        if self.smoothing:
-            score = (1 - self.smoothing) * score + self.smoothing / self.classes * over_classes(
-                logs
-            )
-        return -score
+            loss = -(logs * cast(dispatch.fill(target, mask, 0), dtype)).sum(-1)
+        if smoothing:
+            loss = (1 - smoothing) * loss - smoothing / self.classes * logs.sum(-1)
+        return loss

@@ -1,24 +1,24 @@
-"""A mean that is not yet divided, and the three ways to average a loss."""
+"""A mean that is not yet divided."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .._core.alignment import align, from_left
-from .._core.checks import check_choice, check_flag, check_values
+from .._core.checks import check_choice, check_values
 from .._core.collectives import ProcessGroup, sum_over_ranks
-from .._core.counts import has_any, total_weight
 from .._core.dtypes import cast, loss_dtype, widest_float
-from .._core.reduce import weighted_sum
 from .._core.runtime import is_free_to_read
-from .._core.select import keep
+from .terms import Average, Averaging, Terms, divide, total_and_weight
 
-AVERAGES = ("token", "sequence", "sequence_sum")
+Reduction = Literal["mean", "sum", "none", "tally"]
+TensorReduction = Literal["mean", "sum", "none"]
 
 
 @dataclass(init=False, eq=False)
@@ -69,8 +69,9 @@ class Tally:
         mask: Tensor,
         *,
         weights: Tensor | None = None,
-        average: str = "token",
+        average: Average = "token",
         count_empty: bool = False,
+        segments: Tensor | None = None,
     ) -> Tally:
         """Tally per-entry losses.
 
@@ -81,17 +82,19 @@ class Tally:
             average: "token" counts every entry once. "sequence" is the mean of each row's mean,
                 and "sequence_sum" the mean of each row's sum.
             count_empty: Whether a row with nothing included counts as a row, with loss 0.
+            segments: For packed batches, integer ids `[*, T]` over the leading axes of `loss`.
+                The positions of one packed row that share an id then take the place of a row.
+                A negative id marks padding, which `count_empty` does not count.
         """
         check_values("loss", loss)
-        return tally_aligned(loss, *align(from_left, loss, mask, weights), average, count_empty)
+        terms = Terms.of(loss, *align(from_left, loss, mask, weights))
+        return _tally(terms, Averaging(average, count_empty, segments).check(loss))
 
     def mean(self) -> Tensor:
         """`total / weight` in the dtype of the loss, or 0 if the weight is 0."""
         if is_free_to_read(self.weight) and not self.weight.ndim and self.weight.item():
             return cast(self.total / self.weight, self._dtype)
-        is_empty = self.weight == 0
-        mean = self.total.masked_fill(is_empty, 0) / self.weight.masked_fill(is_empty, 1)
-        return cast(mean, self._dtype)
+        return cast(divide(self.total, self.weight), self._dtype)
 
     def detach(self) -> Tally:
         """The same tally, cut from the graph."""
@@ -152,40 +155,15 @@ pytree.register_pytree_node(
 )
 
 
-def tally_aligned(
-    loss: Tensor,
-    mask: Tensor,
-    weights: Tensor | None,
-    average: str,
-    count_empty: bool,
-    counts_as: Tensor | None = None,
-) -> Tally:
-    """`Tally.of` for aligned arguments.
+def _tally(terms: Terms, options: Averaging) -> Tally:
+    total, weight = total_and_weight(terms, options)
+    return Tally._from_parts(total, weight, total.dtype)
 
-    `counts_as` is a factor that `loss` already contains, such as a class weight, and so enters
-    the denominator only.
-    """
-    check_choice("average", average, AVERAGES)
-    check_flag("count_empty", count_empty)
-    dtype, wide = loss_dtype(loss), widest_float(loss.device)
-    marks = mask if weights is None else keep(weights, mask)
-    if counts_as is not None:
-        marks = marks * counts_as
-    if average == "token":
-        axes = tuple(range(loss.ndim))
-        total = weighted_sum(loss, mask, weights, axes, dtype, keepdim=False)
-        return Tally._from_parts(total, total_weight(marks, loss, axes, wide, keepdim=False), dtype)
 
-    # A spare last axis gives the rows of a rank-1 loss something to reduce.
-    loss, mask, marks = loss.unsqueeze(-1), mask.unsqueeze(-1), marks.unsqueeze(-1)
-    weights = None if weights is None else weights.unsqueeze(-1)
-    axes = tuple(range(1, loss.ndim))
-    rows = weighted_sum(loss, mask, weights, axes, dtype)
-    if average == "sequence":
-        row_weights = total_weight(marks, loss, axes, dtype)
-        rows = rows / torch.where(row_weights == 0, torch.inf, row_weights)
-    counted = (has_any(mask, loss, axes) | count_empty).expand_as(rows)
-    return Tally._from_parts(rows.sum(), counted.sum(dtype=wide), dtype)
+def _mean(terms: Terms, options: Averaging) -> Tensor:
+    if options.average == "token":  # in one step, so it cannot overflow on the way
+        return terms.mean(terms.after(0))
+    return _tally(terms, options).mean()
 
 
 def average_loss(
@@ -193,8 +171,9 @@ def average_loss(
     mask: Tensor,
     *,
     weights: Tensor | None = None,
-    average: str = "token",
+    average: Average = "token",
     count_empty: bool = False,
+    segments: Tensor | None = None,
 ) -> Tensor:
     """The exact mean of per-entry losses: `Tally.of(...).mean()`, with the same arguments.
 
@@ -206,25 +185,18 @@ def average_loss(
         >>> average_loss(loss, mask), average_loss(loss, mask, average="sequence")
         (tensor(3.5000), tensor(5.))
     """
-    return Tally.of(loss, mask, weights=weights, average=average, count_empty=count_empty).mean()
+    check_values("loss", loss)
+    terms = Terms.of(loss, *align(from_left, loss, mask, weights))
+    return _mean(terms, Averaging(average, count_empty, segments).check(loss))
 
 
-def reduce_loss(
-    loss: Tensor,
-    mask: Tensor,
-    weights: Tensor | None,
-    average: str,
-    count_empty: bool,
-    reduction: str,
-    counts_as: Tensor | None = None,
-) -> Tensor | Tally:
+def reduce_loss(terms: Terms, options: Averaging, reduction: Reduction) -> Tensor | Tally:
     """The last step of every masked loss."""
     check_choice("reduction", reduction, ("mean", "sum", "none", "tally"))
+    options = options.check(terms.x)
     if reduction == "none":
-        check_choice("average", average, AVERAGES)
-        loss = keep(loss, mask)
-        return loss if weights is None else loss * cast(keep(weights, mask), loss.dtype)
-    tally = tally_aligned(loss, mask, weights, average, count_empty, counts_as)
-    if reduction == "tally":
-        return tally
-    return tally.mean() if reduction == "mean" else tally.total
+        return terms.reduce(terms.after(terms.x.ndim), False)
+    if reduction == "mean":
+        return _mean(terms, options)
+    tally = _tally(terms, options)
+    return tally if reduction == "tally" else tally.total

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import check_flag, check_non_negative, check_size
+from .._core.checks import as_size, check_flag, check_non_negative
 from .._core.collectives import ProcessGroup, world_size
-from .._core.counts import total_weight
-from .._core.reduce import estimate_mean, normalise
 from .._functional.normalization import (
     Affine,
     align_channels_first,
+    normalise,
+    normalise_and_report,
     normalise_by,
     normalise_over_ranks,
 )
+from .._functional.reductions import masked_mean
 
 Device = torch.device | str | None
 
@@ -53,11 +54,13 @@ class _AffineNorm(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _affine(self, rank: int, *channels: int) -> Affine:
-        """The weight and bias with `rank` axes, the channels being split as given."""
-        shape = (1, *channels, *[1] * (rank - 1 - len(channels)))
-        weight = None if self.weight is None else self.weight.view(shape)
-        return weight, None if self.bias is None else self.bias.view(shape)
+    def _affine(self, *channels: int) -> Affine:
+        """The weight and bias over the batch and the channels, those being split as given."""
+        weight, bias = self.weight, self.bias
+        return (
+            None if weight is None else weight.view(1, *channels),
+            None if bias is None else bias.view(1, *channels),
+        )
 
 
 class _RunningNorm(_AffineNorm):
@@ -79,7 +82,7 @@ class _RunningNorm(_AffineNorm):
         dtype: torch.dtype | None,
         bias: bool,
     ) -> None:
-        check_size("num_features", num_features)
+        num_features = as_size("num_features", num_features)
         check_flag("track_running_stats", track_running_stats)
         if momentum is not None:
             check_non_negative("momentum", momentum)
@@ -109,8 +112,8 @@ class _RunningNorm(_AffineNorm):
     def _track(self, mean: Tensor, variance: Tensor, counts: Tensor, rate: Tensor | float) -> None:
         """Move the running statistics toward these, if `counts` is true."""
         for running, batch in ((self.running_mean, mean), (self.running_var, variance)):
-            moved = running * (1 - rate) + batch.detach().flatten() * rate
-            running.copy_(torch.where(counts, moved, running))
+            moved = running.to(batch.dtype).lerp(batch.flatten(), rate)
+            running.copy_(torch.where(counts.flatten(), moved, running))
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -175,22 +178,22 @@ class MaskedBatchNorm(_RunningNorm):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = align_channels_first(x, mask, self.num_features, min_rank=2)
-        axes, affine = (0, *range(2, x.ndim)), self._affine(x.ndim, -1)
+        axes, affine = (0, *range(2, x.ndim)), self._affine(-1)
         if not self.training and self.running_mean is not None:
             return normalise_by(x, mask, self.running_mean, self.running_var, self.eps, affine)
         if self.training and self.sync and world_size(self.process_group) > 1:
-            batch, count = normalise_over_ranks(x, mask, axes, self.eps, affine, self.process_group)
+            batch = normalise_over_ranks(x, mask, axes, self.eps, affine, self.process_group)
         else:
-            batch = normalise(x, mask, None, axes, 0, self.eps, *affine)
-            count = total_weight(mask, x, axes, batch.variance.dtype).squeeze()
+            batch = normalise_and_report(x, mask, axes, self.eps, affine)
+        result, count, mean, variance = batch
         if self.training and self.track_running_stats:
             counts = count > 1
-            self.num_batches_tracked.add_(counts.long())
+            self.num_batches_tracked.add_(counts.any())
             rate: Tensor | float | None = self.momentum
             if rate is None:
                 rate = 1 / self.num_batches_tracked.to(count.dtype).clamp_min(1)
-            self._track(batch.mean, _unbiased(batch.variance, count), counts, rate)
-        return batch.result
+            self._track(mean, _unbiased(variance, count), counts, rate)
+        return result
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, sync={self.sync}"
@@ -226,17 +229,18 @@ class MaskedInstanceNorm(_RunningNorm):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = align_channels_first(x, mask, self.num_features, min_rank=3)
-        axes, affine = tuple(range(2, x.ndim)), self._affine(x.ndim, -1)
+        axes, affine = tuple(range(2, x.ndim)), self._affine(-1)
         if self.track_running_stats and not self.training:
             return normalise_by(x, mask, self.running_mean, self.running_var, self.eps, affine)
-        each = normalise(x, mask, None, axes, 0, self.eps, *affine)
-        if self.track_running_stats and self.momentum:  # torch reads None as 0 here
-            count = total_weight(mask, x, axes, each.variance.dtype)
-            counts = count > 1
-            mean = estimate_mean(each.mean, counts, None, (0,))
-            variance = estimate_mean(_unbiased(each.variance, count), counts, None, (0,))
-            self._track(mean, variance, counts.expand_as(each.mean).any(), self.momentum)
-        return each.result
+        if not (self.track_running_stats and self.momentum):  # torch reads None as 0 here
+            return normalise(x, mask, axes, self.eps, affine)
+        result, count, mean, variance = normalise_and_report(x, mask, axes, self.eps, affine)
+        counts = count > 1
+        mean, variance = (
+            masked_mean(each, counts, 0, eps=0) for each in (mean, _unbiased(variance, count))
+        )
+        self._track(mean, variance, counts.any(0), self.momentum)
+        return result
 
 
 class MaskedGroupNorm(_AffineNorm):
@@ -261,8 +265,8 @@ class MaskedGroupNorm(_AffineNorm):
         *,
         bias: bool = True,
     ) -> None:
-        check_size("num_groups", num_groups)
-        check_size("num_channels", num_channels)
+        num_groups = as_size("num_groups", num_groups)
+        num_channels = as_size("num_channels", num_channels)
         if num_channels % num_groups:
             raise ValueError(
                 f"num_groups must divide num_channels, got {num_groups} and {num_channels}."
@@ -273,9 +277,8 @@ class MaskedGroupNorm(_AffineNorm):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = align_channels_first(x, mask, self.num_channels, min_rank=2).unsqueeze(1)
         groups = (self.num_groups, self.num_channels // self.num_groups)
-        axes, affine = tuple(range(2, mask.ndim)), self._affine(mask.ndim, *groups)
-        grouped = normalise(x.unflatten(1, groups), mask, None, axes, 0, self.eps, *affine)
-        return grouped.result.flatten(1, 2)
+        axes, affine = tuple(range(2, mask.ndim)), self._affine(*groups)
+        return normalise(x.unflatten(1, groups), mask, axes, self.eps, affine).flatten(1, 2)
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"

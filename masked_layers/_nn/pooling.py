@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from .._core.alignment import align, from_left
-from .._core.checks import check_flag, check_size, check_values
+from .._core.alignment import align, as_bool, from_left, with_rank
+from .._core.checks import as_size, check_flag, check_values
 from .._core.dtypes import cast, float_dtype, work_dtype
-from .._core.reduce import safe_sqrt, softmax, variance, weighted_sum
-from .._core.rows import is_worth_dropping, map_rows
-from .._core.runtime import can_tune
-from .._core.select import keep
+from .._core.runtime import is_free_to_read
+from .._core.slices import Slices
 from .._functional.pooling import Mode, check_modes, concatenate, masked_pool
+from .._functional.rows import map_rows
+from .._kernels import dispatch
 
 _MAX_SCORER_WIDTH = 128
 
@@ -67,8 +67,7 @@ class MaskedAttentionPool(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_size("features", features)
-        check_size("heads", heads)
+        features, heads = as_size("features", features), as_size("heads", heads)
         check_flag("std", std)
         if features % heads:
             raise ValueError(f"heads must divide features, got heads={heads}, features={features}.")
@@ -81,22 +80,24 @@ class MaskedAttentionPool(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         check_values("x", x, min_rank=2)
         mask, _ = align(from_left, x, mask)
-        if x.shape[-1] != self.features or mask.shape[-1] != 1:
+        if x.shape[-1] != self.features or (mask.ndim == x.ndim and mask.shape[-1] != 1):
             raise ValueError(
                 f"x must be [*, L, {self.features}] and mask [*, L], got x of shape "
-                f"{list(x.shape)} and a mask lined up as {list(mask.shape)}."
+                f"{list(x.shape)} and a mask of shape {list(mask.shape)}."
             )
-        axes, work = (x.ndim - 2,), work_dtype(x)
-        if can_tune(x, mask) and is_worth_dropping(x, mask):
-            scores = map_rows(self._score, mask.squeeze(-1).expand(x.shape[:-1]), x)
+        if is_free_to_read(mask) and is_free_to_read(x):
+            positions = with_rank(as_bool(mask), x.ndim).squeeze(-1).expand(x.shape[:-1])
+            scores = map_rows(self._score, positions, x)
         else:
-            scores = self._score(keep(x, mask))
-        attention = softmax(cast(scores, work), mask, axes).unsqueeze(-1)
-        by_head, mask = x.unflatten(-1, (self.heads, -1)), mask.unsqueeze(-1)
-        pooled = [weighted_sum(by_head, mask, attention, axes, work)]
+            scores = self._score(dispatch.fill(x, mask, 0))
+        slices, dtype = Slices((x.ndim - 2,), False, True), float_dtype(x)
+        attention = dispatch.softmax(cast(scores, work_dtype(x)), mask, slices, False)
+        by_head = x if self.heads == 1 else x.unflatten(-1, (self.heads, -1))
+        over = (by_head, mask, attention, None, slices, dtype)
+        pooled = [dispatch.weighted_sum(*over, False, 0)]
         if self.std:
-            pooled.append(safe_sqrt(variance(by_head, mask, attention, axes, correction=0)))
-        return cast(concatenate([part.flatten(-3) for part in pooled]), float_dtype(x))
+            pooled.append(dispatch.variance(*over, 0, True))
+        return concatenate([part.flatten(x.ndim - 2) for part in pooled])
 
     def _score(self, x: Tensor) -> Tensor:
         return self.score(self.hidden(cast(x, self.hidden.weight.dtype)).tanh())

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from .._core.checks import Dim, check_dim, check_flag, check_non_negative
-from .._functional.patterns import check_pattern, masked_reduce
+from .._functional.patterns import Reduction, check_pattern, reduce_by_pattern
 from .._functional.reductions import masked_mean, masked_sum
 
 
@@ -60,15 +60,13 @@ class MaskedReduce(nn.Module):
         torch.Size([2, 8])
     """
 
-    def __init__(self, pattern: str, reduction: str, **axes_lengths: int) -> None:
+    def __init__(self, pattern: str, reduction: Reduction, **axes_lengths: int) -> None:
         super().__init__()
-        check_pattern(pattern, reduction, axes_lengths)
+        axes_lengths = check_pattern(pattern, reduction, axes_lengths)
         self.pattern, self.reduction, self.axes_lengths = pattern, reduction, axes_lengths
 
     def forward(self, x: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
-        return masked_reduce(
-            x, mask, self.pattern, self.reduction, weights=weights, **self.axes_lengths
-        )
+        return reduce_by_pattern(x, mask, self.pattern, self.reduction, weights, self.axes_lengths)
 
     def extra_repr(self) -> str:
         lengths = "".join(f", {name}={length}" for name, length in self.axes_lengths.items())

@@ -1,0 +1,1 @@
+"""The primitives that every operation is composed from, and their back ends."""

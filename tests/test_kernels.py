@@ -1,0 +1,419 @@
+"""The C++ kernels on random shapes, strides, dtypes and masks, and how they are chosen."""
+
+import math
+import multiprocessing
+import random
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import masked_layers as ml
+from masked_layers._kernels.cpu import library
+
+from .operations import gradients
+from .test_core import random_layout
+
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+MASKS = [torch.bool] * 6 + [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS]
+# On both sides of a vector, a batch of lines, a block of columns and a piece.
+SIZES = [1, 2, 3, 4, 7, 8, 15, 16, 17, 33, 100, 257, 1030, 4100, 20000]
+
+
+def random_inputs(rng, dtype, min_rank=1, leading=False):
+    """x with NaN where excluded, a mask, and weights or None, each in a random layout."""
+    shape = [10**6]
+    while math.prod(shape) > 70000:
+        shape = rng.choices(SIZES, k=rng.randint(min_rank, 4))
+
+    def broadcastable():
+        sizes = [size if rng.random() < 0.7 else 1 for size in shape]
+        return sizes[: len(shape) - (leading and rng.random() < 0.7)]
+
+    def to_rank(tensor):
+        return tensor.reshape(tensor.shape + (1,) * (len(shape) - tensor.ndim))
+
+    mask = torch.rand(broadcastable()) < rng.choice([0.02, 0.5, 0.5, 0.9, 1])
+    x = (torch.randn(shape) + 1).to(dtype).masked_fill(~to_rank(mask), math.nan)
+    weights = (torch.rand(broadcastable()) + 0.25).to(rng.choice([dtype, *FLOATS]))
+    given = [random_layout(rng, t) for t in (x, mask.to(rng.choice(MASKS)), weights)]
+    full = [to_rank(t).expand(shape) for t in (mask, weights.double())]
+    if rng.random() < 0.5:
+        given[2], full[1] = None, torch.ones_like(full[1])
+    return given, full
+
+
+def assert_rounded_once(result, wanted, scale=None):
+    """To the precision of the result's dtype, and of float32 or float64 work on the way."""
+    if not result.is_floating_point():
+        return assert_close(result, wanted)
+    work = 1e-11 if result.dtype == torch.float64 else 3e-6
+    finite = wanted[wanted.isfinite()]
+    scale = scale or max(finite.abs().max().item() if finite.numel() else 0, 1)
+    wanted = wanted.to(result.dtype).double()
+    assert_close(result.double(), wanted, rtol=torch.finfo(result.dtype).eps, atol=work * scale)
+
+
+def compare(ours, oracle, x, kernels, scale=None):
+    """The value and the gradient, against dense float64 formulas."""
+    exact = x.double().nan_to_num().requires_grad_()
+    wanted = oracle(exact)
+    with kernels.alone():
+        result = ours(x.requires_grad_())
+        if result.is_floating_point():
+            from_above = torch.randn_like(result) * result.isfinite()
+            (grad,) = torch.autograd.grad(result, x, from_above)
+    assert_rounded_once(result, wanted.detach())
+    if result.is_floating_point():
+        (slope,) = torch.autograd.grad(wanted, exact, from_above.double())
+        assert_rounded_once(grad, slope, scale)
+
+
+def ratio(top, bottom):
+    return top / bottom.where(bottom > 1e-9, math.inf)
+
+
+def dense_mean(x, w, axes):
+    return ratio((x * w).sum(axes, True), w.sum(axes, True))
+
+
+def dense_var(x, w, axes):
+    total = w.sum(axes, True)
+    squares = ((x - dense_mean(x, w, axes)).square() * w).sum(axes, True)
+    return ratio(squares, total - ratio(w.square().sum(axes, True), total))
+
+
+def dense_std(x, w, axes):
+    var = dense_var(x, w, axes)
+    return var.where(var > 0, 1).sqrt() * (var > 0)
+
+
+def hidden(x, w, axes):
+    """-inf where excluded, and 0 throughout an empty slice."""
+    return x.where(w > 0, torch.where(w.sum(axes, True) > 0, -math.inf, 0.0))
+
+
+def dense_logsumexp(x, w, axes):
+    return hidden(x, w, axes).logsumexp(axes, True).where(w.sum(axes, True) > 0, -math.inf)
+
+
+def dense_log_softmax(x, w, axes):
+    return (x - hidden(x, w, axes).logsumexp(axes, True)).where(w > 0, -math.inf)
+
+
+def dense_argmax(x, w, axes):
+    return hidden(x, w, axes).argmax(axes[0], True).where(w.sum(axes, True) > 0, -1)
+
+
+# The oracle takes weights that are 0 where excluded. Then: the options, and whether it is weighted.
+ALONG_AXES = {
+    "sum": (lambda x, w, a: (x * w).sum(a, True), {"keepdim": True}, True),
+    "mean": (dense_mean, {"keepdim": True, "eps": 0}, True),
+    "var": (dense_var, {"keepdim": True}, True),
+    "std": (dense_std, {"keepdim": True}, True),
+    "center": (lambda x, w, a: (x - dense_mean(x, w, a)) * (w > 0), {}, True),
+    "standardize": (
+        lambda x, w, a: (x - dense_mean(x, w, a)) * (dense_var(x, w, a) + 0.1).rsqrt() * (w > 0),
+        {"eps": 0.1},
+        True,
+    ),
+    "amax": (lambda x, w, a: hidden(x, w, a).amax(a, True), {"keepdim": True}, False),
+    "amin": (lambda x, w, a: -hidden(-x, w, a).amax(a, True), {"keepdim": True}, False),
+    "argmax": (dense_argmax, {"keepdim": True}, False),
+    "logsumexp": (dense_logsumexp, {"keepdim": True}, False),
+    "softmax": (lambda x, w, a: dense_log_softmax(x, w, a).exp(), {}, False),
+    "log_softmax": (dense_log_softmax, {}, False),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_AXES)
+@pytest.mark.parametrize("seed", range(24))
+def test_reductions_of_random_tensors(name, seed, kernels, threads):
+    rng, dtype = random.Random(f"{name}{seed}"), FLOATS[seed % 4]
+    oracle, options, is_weighted = ALONG_AXES[name]
+    (x, mask, weights), (included, full) = random_inputs(rng, dtype)
+    axes = sorted(rng.sample(range(x.ndim), 1 if name == "argmax" else rng.randint(1, x.ndim)))
+    options = {**options, "weights": weights} if is_weighted else options
+    w = included * (full if is_weighted else torch.ones_like(full))
+    threads(rng.randint(1, 3))
+    # As in torch, a softmax's gradient comes from its rounded result.
+    scale = 3e6 * torch.finfo(dtype).eps if "softmax" in name and dtype.itemsize == 2 else None
+    compare(
+        lambda x: getattr(ml, f"masked_{name}")(x, mask, axes, **options),
+        lambda x: oracle(x, w, axes),
+        x,
+        kernels,
+        scale,
+    )
+
+
+def dense_edge(x, w, axes, pick):
+    places = torch.arange(1, x.shape[-2] + 1)[:, None] * (w > 0)
+    return (x * ((w > 0) & (places == pick(places)))).sum(axes, True)
+
+
+POOLS = {
+    "mean": dense_mean,
+    "sum": ALONG_AXES["sum"][0],
+    "std": dense_std,
+    "mean_sqrt_len": lambda x, w, a: dense_mean(x, w, a) * w.sum(a, True).sqrt(),
+    "position_weighted": lambda x, w, a: dense_mean(x, w * (w > 0).cumsum(-2), a),
+    "max": ALONG_AXES["amax"][0],
+    "first": lambda *a: dense_edge(*a, lambda p: p.where(p > 0, 10**6).amin(-2, True)),
+    "last": lambda *a: dense_edge(*a, lambda p: p.amax(-2, True)),
+}
+
+
+@pytest.mark.parametrize("mode", POOLS)
+@pytest.mark.parametrize("segments", [None, 1, 5])
+@pytest.mark.parametrize("seed", range(8))
+def test_pooling_of_random_tensors(mode, segments, seed, kernels, threads):
+    rng = random.Random(f"{mode}{segments}{seed}")
+    is_edge = mode in ("first", "last")
+    while True:
+        (x, mask, weights), (included, full) = random_inputs(rng, FLOATS[seed % 4], 2, True)
+        if not is_edge or mask.ndim < x.ndim:
+            break
+    if is_edge or mode == "max":
+        weights, full = None, torch.ones_like(full)
+    index = random_layout(rng, torch.randint(segments or 1, x.shape[:-1]))
+    threads(rng.randint(1, 3))
+
+    def ours(x):
+        if segments is None:
+            return ml.masked_pool(x, mask, mode, weights=weights).unsqueeze(-2)
+        garbled = index.where(included.any(-1), -7)
+        return ml.masked_segment_pool(x, mask, garbled, segments, mode, weights=weights)
+
+    def oracle(x):
+        each = [included * full * (index == s)[..., None] for s in range(segments or 1)]
+        return torch.cat([POOLS[mode](x, w, [-2]) for w in each], -2)
+
+    compare(ours, oracle, x, kernels)
+
+
+@pytest.mark.parametrize(
+    ("ours", "twin"),
+    [
+        (ml.masked_mse_loss, F.mse_loss),
+        (ml.masked_l1_loss, F.l1_loss),
+        (ml.masked_huber_loss, F.huber_loss),
+        (ml.masked_binary_cross_entropy_with_logits, F.binary_cross_entropy_with_logits),
+    ],
+)
+@pytest.mark.parametrize("seed", range(12))
+def test_losses_of_random_tensors(ours, twin, seed, kernels, threads):
+    rng = random.Random(f"{ours.__name__}{seed}")
+    (x, mask, weights), (included, full) = random_inputs(rng, FLOATS[seed % 4], leading=True)
+    target = random_layout(rng, torch.rand(x.shape).to(rng.choice([x.dtype, torch.float32])))
+    reduction, w = rng.choice(["mean", "none"]), included * full
+    threads(rng.randint(1, 3))
+
+    def oracle(x):
+        losses = twin(x, target.double(), reduction="none") * w
+        return losses if reduction == "none" else ratio(losses.sum(), w.sum())
+
+    options = {"weights": weights, "reduction": reduction}
+    compare(lambda x: ours(x, target, mask, **options), oracle, x, kernels)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_cross_entropy_and_filling_of_random_tensors(seed, kernels):
+    rng = random.Random(seed)
+    (x, *_), _ = random_inputs(rng, FLOATS[seed % 4], 2)
+    mask = torch.rand(x.shape[:-1]) < 0.6
+    x = random_layout(rng, x.nan_to_num().masked_fill(~mask[..., None], math.nan))
+    labels = torch.randint(x.shape[-1], mask.shape)
+    compare(
+        lambda x: ml.masked_cross_entropy(x, labels.where(mask, -3), mask, reduction="none"),
+        lambda x: -x.log_softmax(-1).gather(-1, labels[..., None])[..., 0] * mask,
+        x,
+        kernels,
+    )
+    compare(
+        lambda x: ml.fill_padding(x, mask, 3), lambda x: x.where(mask[..., None], 3), x, kernels
+    )
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_learned_weights_of_random_tensors(seed, kernels):
+    rng = random.Random(seed)
+    (x, mask, _), (included, _) = random_inputs(rng, FLOATS[seed % 2])
+    weights = (torch.rand([rng.choice([1, size]) for size in x.shape]) + 0.25).to(x.dtype)
+    axes = sorted(rng.sample(range(x.ndim), rng.randint(1, x.ndim)))
+    compare(
+        lambda weights: ml.masked_mean(x, mask, axes, weights=weights, eps=0),
+        lambda weights: dense_mean(x.double().nan_to_num(), weights * included, axes).squeeze(axes),
+        weights,
+        kernels,
+    )
+
+
+@pytest.mark.parametrize("kind", ["batch", "eval", "group"])
+@pytest.mark.parametrize("shape", [(3, 6, 5000), (40, 34, 3), (2, 4, 19, 21), (5000, 18)], ids=str)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_norms_at_larger_sizes(kind, shape, channels_last, kernels, threads):
+    threads(2)
+    channels, length = shape[1], shape[-1] if len(shape) > 2 else 0
+    ours = ml.MaskedGroupNorm(2, channels) if kind == "group" else ml.MaskedBatchNorm(channels)
+    torch.nn.init.normal_(ours.train(kind != "eval").weight)
+    x = torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
+    x = (x if channels_last else x.contiguous()).requires_grad_()
+    mask = torch.ones_like(x[:, 0], dtype=torch.bool)
+    inside = (..., slice(length - 1 if length else None))
+    mask[..., length - 1 :] = not length
+    parameters = [p.double() for p in ours.parameters()]
+    if kind == "group":
+        wanted = F.group_norm(x[inside].double(), 2, *parameters)
+    else:
+        running = ours.running_mean.double(), ours.running_var.double()
+        wanted = F.batch_norm(x[inside].double(), *running, *parameters, kind == "batch")
+    with kernels.alone():
+        result = ours(x, mask)[inside]
+        grads = gradients(result, x, *ours.parameters())
+    assert_rounded_once(result, wanted)
+    for grad, slope in zip(grads, gradients(wanted, x, *ours.parameters()), strict=True):
+        assert_rounded_once(grad, slope.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_half_precision_value_is_read_and_rounded_as_in_torch(dtype, kernels):
+    every = torch.arange(2**16).to(torch.int16).view(dtype)
+    assert_close(ml.fill_padding(every, torch.ones(1)), every, rtol=0, atol=0, equal_nan=True)
+    for other in (every.roll(1), every[torch.randperm(len(every))]):  # ties, and anything
+        pairs = torch.stack([every, other])
+        wanted = pairs.double().mean(0).float().to(dtype)
+        assert_close(ml.masked_pool(pairs, torch.ones(2)), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [(torch.float32, -120), (torch.float64, -760)])
+def test_exp_and_log_over_their_whole_range(dtype, lowest, kernels):
+    x = F.pad(torch.linspace(lowest, 0, 20001, dtype=dtype)[:, None], (1, 0))
+    info, everything = torch.finfo(dtype), torch.ones(1)
+    close = {"rtol": 4 * info.eps, "atol": 2 * info.tiny * info.eps}
+    assert_close(ml.masked_softmax(x, everything), x.double().softmax(1).to(dtype), **close)
+    losses = ml.masked_binary_cross_entropy_with_logits(x, x * 0, everything, reduction="none")
+    assert_close(losses, x.double().exp().log1p().to(dtype), **close)
+
+
+@pytest.mark.parametrize("dtype", MASKS[6:], ids=str)
+@pytest.mark.parametrize("shape", [(40, 50), (40, 1), (1, 50)], ids=str)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_one_bad_mask_value_is_found(dtype, shape, dim, kernels):
+    mask = torch.ones(shape, dtype=dtype)
+    mask[-1, -1] = 1 + torch.finfo(dtype).eps if dtype.is_floating_point else 2
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        ml.masked_mean(torch.ones(40, 50), mask, dim)
+    assert kernels.kernels == {"sum": 1}
+
+
+def test_use_kernels_is_a_setting_and_a_context_manager(kernels):
+    def runs_a_kernel():
+        kernels.kernels.clear()
+        assert ml.masked_sum(torch.ones(3), torch.tensor([1, 1, 0])) == 2
+        return bool(kernels.kernels)
+
+    with ml.use_kernels(cpu=False):
+        assert not runs_a_kernel()
+        with ml.use_kernels():
+            assert not runs_a_kernel()
+        ml.use_kernels(cpu=True)
+        assert runs_a_kernel()
+        ml.use_kernels(cpu=False)
+    assert runs_a_kernel()
+    with pytest.raises(TypeError, match="cpu must be True or False"):
+        ml.use_kernels(cpu="avx2")
+
+
+def test_show_config_says_what_runs_and_why(kernels, capsys, monkeypatch):
+    ml.show_config()
+    assert f"CPU kernels: on, {kernels.name}" in capsys.readouterr().out
+    with ml.use_kernels(cpu=False):
+        ml.show_config()
+    assert "off, by use_kernels(cpu=False)" in capsys.readouterr().out
+    monkeypatch.setattr(library, "loaded", None)
+    ml.show_config()
+    assert "need GCC or Clang" in capsys.readouterr().out
+
+
+def test_the_reference_imports_no_kernel():
+    from masked_layers._kernels import reference
+
+    homes = {getattr(thing, "__module__", "") or "" for thing in vars(reference).values()}
+    assert {home for home in homes if "_kernels" in home} == {reference.__name__}
+
+
+def test_a_lazily_negated_tensor_and_a_zero_gradient_without_memory():
+    x = torch.tensor([1j, 3j]).conj().imag
+    assert x.is_neg()
+    assert ml.masked_mean(x, torch.ones(2)) == -2
+    x = torch.ones(2, requires_grad=True)
+    ml.masked_mean(x, torch.ones(2)).sgn().backward()
+    assert not x.grad.any()
+
+
+def test_a_tracer_sees_the_reference():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, mask = torch.tensor([[2.0], [4.0]]), torch.tensor([True, True])
+    for pre_dispatch in (False, True):
+        traced = make_fx(lambda *a: ml.masked_pool(*a), pre_dispatch=pre_dispatch)(x, mask)
+        assert traced(x + 1, torch.tensor([False, True])) == 5
+
+
+def pool_ones(_=None):
+    torch.set_num_threads(2)
+    x, mask = torch.empty(8, 200, 64), torch.empty(8, 200, dtype=torch.bool)
+    x.numpy()[:], mask.numpy()[:] = 1, True  # torch's own threads do not survive a fork
+    return ml.masked_pool(x, mask).sum().item()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_forked_workers_after_the_threads_have_run(kernels, threads):
+    assert pool_ones() == 512
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    assert list(DataLoader([0, 1], collate_fn=pool_ones, **options)) == [512, 512]
+
+
+def test_python_threads_run_kernels_side_by_side(kernels, threads):
+    with ThreadPoolExecutor(3) as executor:
+        assert list(executor.map(pool_ones, range(12))) == [512] * 12
+
+
+def test_the_gil_is_released(kernels):
+    """With switching all but off, another thread gets its turn only if a kernel gives it."""
+    x, mask = torch.ones(1, 1).expand(4000, 4000), torch.ones(1, dtype=torch.bool)
+    run, is_inside, seen = kernels.run, threading.Event(), []
+
+    def announced(*arguments):
+        is_inside.set()
+        fault = run(*arguments)
+        seen.append("kernel done")
+        return fault
+
+    kernels.run = announced
+    other = threading.Thread(target=lambda: is_inside.wait(60) and seen.append("other ran"))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        ml.masked_logsumexp(x.expand(8, -1, -1), mask)
+    finally:
+        sys.setswitchinterval(interval)
+    other.join()
+    assert seen == ["other ran", "kernel done"]
+
+
+def test_torchs_capability_setting_picks_the_instruction_set(monkeypatch):
+    if library.loaded is None:
+        pytest.skip("the kernels were not built")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    command = [sys.executable, "-c", "import masked_layers; masked_layers.show_config()"]
+    assert "on, portable" in subprocess.check_output(command, text=True, timeout=120)
