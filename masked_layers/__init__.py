@@ -3,9 +3,9 @@
 from . import tensor_utils
 from ._audit.audit import assert_padding_invariant, audit_padding
 from ._audit.report import PaddingReport
-from ._functional.masks import lengths_to_mask, pair_mask
+from ._functional.masks import lengths_to_mask, pair_mask, segment_ids
 from ._functional.order import masked_amax, masked_amin, masked_argmax, masked_argmin, masked_median
-from ._functional.packing import fill_padding, repad, unpad
+from ._functional.packing import fill_padding, pad_sequences, repad, unpad
 from ._functional.patterns import masked_reduce
 from ._functional.pooling import masked_pool
 from ._functional.reductions import masked_mean, masked_reductions, masked_sum
@@ -13,7 +13,8 @@ from ._functional.segments import masked_segment_pool
 from ._functional.softmax import masked_log_softmax, masked_logsumexp, masked_softmax
 from ._functional.statistics import masked_center, masked_standardize, masked_std, masked_var
 from ._kernels.config import show_config, use_kernels
-from ._losses.averaging import GradientAverager, window_scales
+from ._losses.averaging import GradientAverager
+from ._losses.counted import counted_windows, window_scales
 from ._losses.cross_entropy import masked_cross_entropy, masked_linear_cross_entropy
 from ._losses.elementwise import (
     masked_binary_cross_entropy_with_logits,
@@ -43,6 +44,7 @@ __all__ = [
     "assert_padding_invariant",
     "audit_padding",
     "average_loss",
+    "counted_windows",
     "fill_padding",
     "lengths_to_mask",
     "masked_amax",
@@ -69,8 +71,10 @@ __all__ = [
     "masked_std",
     "masked_sum",
     "masked_var",
+    "pad_sequences",
     "pair_mask",
     "repad",
+    "segment_ids",
     "show_config",
     "tensor_utils",
     "unpad",

@@ -1,5 +1,6 @@
 """Exact loss averaging and logging under Lightning. This module needs the `lightning` extra."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +10,11 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torchmetrics import Metric
 
+from ._core.collectives import world_size
 from ._core.dtypes import widest_float
-from ._losses.graph import reaches_leaves_only_through
+from ._losses import lookahead
+from ._losses.counts import Count, TermCounts, check_late_windows, check_terms
+from ._losses.graph import Route, check_proportional, mark_gate
 from ._losses.tally import Tally
 from ._losses.window import Window
 
@@ -25,10 +29,16 @@ class ExactLossAveraging(Callback):
     so they and gradient clipping see the corrected gradients.
 
     It raises an error for what it cannot make exact: DeepSpeed, LBFGS, manual optimisation, and
-    a loss that skips `scale` or adds another term to it.
+    a loss that skips `scale`, adds another term to it or is not proportional to it.
+
+    Args:
+        count: For several terms with their own denominators. It maps a batch, as the loader
+            yields it, to `{term: weight}`, and `scale` then takes `{term: tally}`. The callback
+            reads one window ahead, and raises an error if a count differs from the weights.
 
     Attributes:
         last_window: The tally of the latest optimizer step over all ranks, or None before it.
+            With `count` it is a dict, with a tally for each term.
 
     Example:
         >>> from lightning.pytorch import LightningModule
@@ -49,33 +59,54 @@ class ExactLossAveraging(Callback):
         True
     """
 
-    def __init__(self) -> None:
-        self.last_window: Tally | None = None
-        self._window = Window()
+    # Defaults on the class, for callbacks that were pickled without them.
+    _count: Count | None = None
+    _fit: "_Fit | None" = None
+
+    def __init__(self, count: Count | None = None) -> None:
+        if not (count is None or callable(count)):
+            raise TypeError(f"count must be a function of one batch, got {type(count).__name__}.")
+        self.last_window: Any = None
+        self._count, self._window = count, Window()
         self._is_attached = False
         self._in_training_step = False
-        self._staged: tuple[Tally, Tensor] | None = None
+        self._staged: tuple[Mapping[str, Tally], Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fit": None, "_staged": None}  # SWA copies the model while it trains
 
     @torch.compiler.disable
-    def scale(self, tally: Tally) -> Tensor:
+    def scale(self, tally: Tally | Mapping[str, Tally]) -> Tensor:
         """What `training_step` returns. It is not the loss to log.
 
-        In a validation, test or predict step it is simply the tally's mean.
+        In a validation, test or predict step it is simply the mean, or the sum of the terms'.
         """
         if not self._is_attached:
             raise RuntimeError(
                 "This ExactLossAveraging is not attached to a running Trainer. Return this very "
                 "instance from configure_callbacks, or pass it in Trainer(callbacks=[...])."
             )
-        if not self._in_training_step:
-            return tally.mean()
+        if self._count is None and isinstance(tally, Mapping):
+            raise TypeError(
+                "scale takes several terms only if it can count them first. "
+                "Build the callback as ExactLossAveraging(count=...)."
+            )
+        terms: Any = {"loss": tally} if self._count is None else tally
+        if self._count is not None:
+            check_terms(terms)
+        if not self._in_training_step or self._fit is None:
+            return sum((term.mean() for term in terms.values()), torch.zeros(()))
         if self._staged is not None:
             raise RuntimeError(
                 "scale was called twice in one training_step. Add tallies that share a "
-                "denominator, scale(a + b). For terms with their own, use window_scales."
+                "denominator, scale(a + b). For terms with their own, use count=."
             )
-        scaled = self._window.scale(tally)
-        self._staged = (tally.detach(), scaled)
+        if self._fit.counts is None:
+            scaled = self._window.scale(terms["loss"], self._fit.parameters, self._fit.steps)
+        else:
+            scaled = self._fit.counts.scale(terms)
+        mark_gate(scaled, None)
+        self._staged = ({name: term.detach() for name, term in terms.items()}, scaled)
         return scaled
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -87,7 +118,7 @@ class ExactLossAveraging(Callback):
             if not pl_module.automatic_optimization:
                 raise RuntimeError(
                     "ExactLossAveraging needs automatic optimisation. With manual optimisation, "
-                    "use GradientAverager or window_scales in training_step."
+                    "use GradientAverager or counted_windows in training_step."
                 )
             if trainer.strategy.handles_gradient_accumulation:
                 raise RuntimeError(
@@ -95,13 +126,19 @@ class ExactLossAveraging(Callback):
                     f"{type(trainer.strategy).__name__} accumulates itself, as DeepSpeed does. "
                     "Use DDP or FSDP, or count first with window_scales."
                 )
+            if trainer.world_size not in (1, world_size(None)):
+                raise RuntimeError(
+                    f"ExactLossAveraging counts over torch.distributed, which does not join the "
+                    f"{trainer.world_size} replicas of {type(trainer.strategy).__name__}, so each "
+                    "would get its own factor. Use DDP or FSDP."
+                )
             self._window = Window(is_alone=trainer.world_size == 1)
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
         self._is_attached, self._in_training_step = True, False
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_attached = self._in_training_step = False
-        self._staged = None
+        self._staged = self._fit = None
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -114,15 +151,35 @@ class ExactLossAveraging(Callback):
                 "ExactLossAveraging does not work with LBFGS, which reads the loss and the "
                 "gradients several times in a step. Count first with window_scales."
             )
+        self._fit = _Fit(self._count, is_alone=trainer.world_size == 1)
+        self.on_train_epoch_start(trainer, pl_module)  # which a resumed epoch skips
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._in_training_step, self._staged = True, None
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is not None and (counts := self._fit.counts) is not None:
+            # Lightning divides every loss by accumulate_grad_batches, in a short window too.
+            lookahead.look_ahead(
+                trainer, lambda batches: counts.open(batches, trainer.accumulate_grad_batches)
+            )
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        check_late_windows()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._in_training_step, self._staged = not lookahead.is_skipping_backward(trainer), None
+        if self._fit is not None:
+            self._fit.steps = trainer.accumulate_grad_batches
+            groups = trainer.optimizers[0].param_groups
+            self._fit.parameters = dict.fromkeys(p for group in groups for p in group["params"])
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._in_training_step and self._fit is not None and "loss" in (outputs or ()):
+            outputs["loss"] = self._fit.usual_loss()  # for callbacks such as SpikeDetection
         self._in_training_step, self._staged = False, None
 
     def on_validation_start(self, *_: Any, **__: Any) -> None:
-        self.on_train_batch_end()  # which Lightning skips if a hook ends the epoch early
+        self._in_training_step = False  # a hook may have ended the epoch within a batch
 
     def on_before_zero_grad(self, *_: Any, **__: Any) -> None:
         # The count lives exactly as long as the gradients that it belongs to.
@@ -131,34 +188,67 @@ class ExactLossAveraging(Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if self._staged is None:
+        if self._staged is None or self._fit is None:
             raise RuntimeError(
                 "training_step returned a loss without calling averaging.scale(tally), so "
                 "ExactLossAveraging does not know its weight. Return averaging.scale(tally)."
             )
-        (tally, scaled), self._staged = self._staged, None
-        if not reaches_leaves_only_through(loss, scaled):
+        (terms, scaled), self._staged = self._staged, None
+        route = Route.of(loss)
+        if route.other_leaves:
             raise RuntimeError(
                 "training_step must return averaging.scale(tally) with no other term, which "
-                "would be rescaled by the wrong factor. To add a regulariser, scale "
-                "Tally(tally.total + penalty * tally.weight, tally.weight), or use window_scales."
+                "would be rescaled by the wrong factor. Make it a term of its own with count=, "
+                "or scale Tally(tally.total + penalty * tally.weight, tally.weight)."
             )
-        self._window.add(tally)
+        route.check_linear()
+        if any(arrival.is_opaque for arrival in route.arrivals):
+            check_proportional(loss, scaled)
+        self._fit.latest = terms
+        if self._fit.counts is None:
+            self._window.add(terms["loss"])
+        else:
+            self._fit.counts.add(terms)
 
     def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+        self, trainer: Trainer, pl_module: LightningModule, *_: Optimizer, **__: Optimizer
     ) -> None:
-        parameters = dict.fromkeys(p for group in optimizer.param_groups for p in group["params"])
-        # Lightning has divided every loss by accumulate_grad_batches, in a short window too.
-        self.last_window = self._window.finish(
-            parameters, pl_module.device, extra=trainer.accumulate_grad_batches
-        )
+        if (fit := self._fit) is None or lookahead.is_skipping_backward(trainer):
+            return
+        if fit.counts is None:
+            self.last_window = self._window.finish(fit.parameters, pl_module.device, fit.steps)
+        else:
+            self.last_window = fit.counts.close()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        lookahead.rewind_in_checkpoint(trainer, checkpoint)
 
     def state_dict(self) -> dict[str, Any]:
         return self._window.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._window.load_state_dict(state_dict)
+
+
+class _Fit:
+    """What the callback knows only while a trainer fits."""
+
+    def __init__(self, count: Count | None, is_alone: bool) -> None:
+        self.counts = None if count is None else TermCounts(count, is_alone=is_alone)
+        self.parameters: dict[Tensor, None] = {}
+        self.steps = 1  # accumulate_grad_batches
+        self.latest: Mapping[str, Tally] = {}
+        self._means: dict[str, Tensor] = {}
+
+    def usual_loss(self) -> Tensor:
+        """What Lightning would report of the means. An empty term keeps its last value."""
+        for name, tally in self.latest.items():
+            self._means[name] = torch.where(
+                tally.weight == 0, self._means.get(name, 0), tally.mean()
+            )
+        return sum(self._means.values(), torch.zeros(())) / self.steps
 
 
 class MaskedMeanMetric(Metric):
@@ -210,7 +300,16 @@ class MaskedMeanMetric(Metric):
         self._widen()  # a rank with no update must send the same dtype as the others
         super().sync(*args, **kwargs)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Follow the model to its device, which may lack float64, but not to its dtype."""
+        states = (self.total, self.weight)
+        self.total, self.weight, self._computed = self.total.float(), self.weight.float(), None
+        super()._apply(fn, *args, **kwargs)
+        if not states[0].is_meta:
+            device = self.total.device
+            self.total, self.weight = (s.cpu().to(widest_float(device)).to(device) for s in states)
+        return self
+
     def _widen(self) -> None:
-        # Done late, because moving the model to half precision also converts the states.
         wide = widest_float(self.total.device)
         self.total, self.weight = self.total.to(wide), self.weight.to(wide)

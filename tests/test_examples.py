@@ -13,7 +13,9 @@ from torch.testing import assert_close
 
 import masked_layers as ml
 from examples import structure
-from examples.tagger.data import DataError, collate
+from examples.cli import DataError
+from examples.tagger import __main__ as tagger
+from examples.tagger.data import collate
 from examples.tagger.model import Tagger
 from examples.tagger.protein import SecondaryStructure
 from examples.tagger.text import HiddenCharacters
@@ -64,6 +66,9 @@ def test_every_config_runs_the_study(config, tmp_path):
     text = (ROOT / "configs" / config).read_text(encoding="utf-8")
     (tmp_path / config).write_text(text, encoding="utf-8-sig", newline="\r\n")
     small = ["--trainer.max_steps=2", "--drift_steps=2", "--model.width=4"]
+    small += ["--trainer.gradient_clip_algorithm=value", "--trainer.gradient_clip_val=0.01"] * (
+        "accumulate" in config
+    )
     data = ["--data.path", write_zip(tmp_path)] if "protein" in config else []
     done = run_tagger(tmp_path / config, *small, *data, "--plot", tmp_path / "new" / "plot.png")
     assert done.returncode == 0, done.stderr
@@ -80,6 +85,28 @@ def test_a_missing_file_gets_a_message_and_no_traceback(tmp_path):
     assert "No such file" in done.stderr
     assert "J-SNACKKB/FLIP" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (b"drift_steps: 0", "drift_steps must be at least 1"),
+        (b"plot: run.1", "plot must be a file that ends in"),
+        (b"trainer: {accumulate_grad_batches: 99999}", "one step takes"),
+        ("drift_steps: 2".encode("utf-16"), "own.yaml.*UTF-8"),
+        ("# caf\xe9\ndrift_steps: 2".encode("cp1252"), "own.yaml.*UTF-8"),
+    ],
+    ids=["no_steps", "plot_format", "small_set", "utf16", "cp1252"],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_bad_config_fails_before_training(config, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["tagger"])
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # Lightning notes its seed there
+    monkeypatch.delattr("lightning.pytorch.Trainer.fit")
+    Path("own.yaml").write_bytes(config)
+    with pytest.raises(DataError, match=message):
+        tagger.main(["--config", "own.yaml"])
 
 
 def test_the_tagger_passes_the_audit():
@@ -116,8 +143,9 @@ def each_sequence_line(change):
         lambda _, text: "\n" + text.replace("\n", " \n\n"),
         each_sequence_line(lambda line: f"{line[:3]}\n{line[3:]}"),
         each_sequence_line(str.lower),
+        lambda _, text: " " + text.replace("\n>c5", "\n\t>c5"),
     ],
-    ids=["crlf", "cr", "bom", "blank_lines", "wrapped", "lower_case"],
+    ids=["crlf", "cr", "bom", "blank_lines", "wrapped", "lower_case", "indented"],
 )
 def test_fasta_as_people_save_it(change, tmp_path):
     assert_close(load(write_zip(tmp_path)), load(write_zip(tmp_path, change)))

@@ -7,18 +7,25 @@ import sys
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    SpikeDetection,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import masked_layers as ml
 from masked_layers.lightning import ExactLossAveraging, MaskedMeanMetric
 
 from . import training
 from .ranks import run_ranks
+from .test_averaging import FSDP_RUNS_ON_CPU
 from .training import ACCUMULATE, CLIP, WINDOWS, distance, micro_batch, token_tally, uncut_run
 
 pytestmark = [
@@ -80,6 +87,36 @@ class Terms(Stock):
         optimizer.step()
 
 
+class Counted(Exact):
+    def __init__(self, count=training.count):
+        super().__init__()
+        self.averaging, self.seen, self.windows = ExactLossAveraging(count), [], []
+
+    def training_step(self, batch):
+        self.seen.append(batch[0].tolist())
+        logits = self.model(batch[0])
+        return self.averaging.scale(training.term_tallies(self.penalty(), logits, *batch))
+
+    def penalty(self):
+        return training.penalty(self.model)
+
+    def validation_step(self, batch):
+        return self.averaging.scale({"token": token_tally(self.model(batch[0]), *batch)})
+
+    def on_before_optimizer_step(self, optimizer):
+        tally = self.averaging.last_window["token"]
+        self.windows.append([tally.total.item(), tally.weight.item()])
+
+
+class Sharded(Counted):
+    def configure_model(self):
+        mesh = self.device_mesh["data_parallel"]
+        fully_shard(self.model, mesh=mesh, reshard_after_forward=False)
+
+    def configure_gradient_clipping(self, optimizer, *_, **__):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), CLIP)
+
+
 class GradientReader(Callback):
     def __init__(self):
         self.seen = []
@@ -139,6 +176,8 @@ def every_set_up(rank, size):
     windows = [[batches[number] for number in window] for window in WINDOWS]
     manual = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
     validator = build_trainer(limit_val_batches=None, **ddp())
+    sharded = ModelParallelStrategy(data_parallel_size=size, tensor_parallel_size=1)
+    sharded.cluster_environment = StartedRanks()
     idle = MaskedMeanMetric().to(torch.bfloat16)
     if rank == 0:
         idle.update(ml.Tally(1001, 1))
@@ -147,6 +186,8 @@ def every_set_up(rank, size):
         "unused": fit(unused, batches, **ddp(find_unused_parameters=True)),
         "stock": fit(Stock(), batches, **ddp()),
         "terms": fit(Terms(), windows, **manual, **ddp()),
+        "counted": fit(Counted(), batches, **ddp()),
+        "fsdp": FSDP_RUNS_ON_CPU and fit(Sharded(), batches, strategy=sharded, devices=size),
         "logged": validator.validate(Exact(), loader(batches), verbose=False)[0]["loss"],
         "idle": idle.compute(),
         "alone": fit(Exact()) if rank == 0 else None,
@@ -158,9 +199,18 @@ def ranks(request, tmp_path_factory):
     return run_ranks(every_set_up, request.param, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("set_up", ["exact", "unused", "terms"])
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "exact",
+        "unused",
+        "terms",
+        "counted",
+        pytest.param("fsdp", marks=pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="old torch")),
+    ],
+)
 def test_matches_the_uncut_run(ranks, set_up):
-    wanted, _ = uncut_run(range(len(ranks)), terms=set_up == "terms")
+    wanted, _ = uncut_run(range(len(ranks)), terms=set_up not in ("exact", "unused"))
     assert max(distance(results[set_up], wanted) for results in ranks) < 1e-10
 
 
@@ -237,6 +287,170 @@ def test_the_advised_regulariser_is_exact():
     assert_close(with_penalty.seen[0], plain.seen[0] + 0.5)
 
 
+class Stream(IterableDataset):
+    """It has no length, and notes how far it has been read."""
+
+    def __init__(self):
+        self.read = 0
+
+    def __iter__(self):
+        for self.read, batch in enumerate(batches_of(0), 1):
+            yield batch
+
+
+def cut(numbers, size):
+    return [numbers[i : i + size] for i in range(0, len(numbers), size)]
+
+
+ALL = range(training.MICRO_BATCHES)
+
+
+@pytest.mark.parametrize("is_sized", [True, False], ids=["sized", "iterable"])
+@pytest.mark.parametrize(
+    ("options", "windows"),
+    [
+        ({}, WINDOWS),
+        ({"limit_train_batches": 5}, cut(ALL[:5], 3)),
+        ({"accumulate_grad_batches": 1}, cut(ALL, 1)),
+        ({"accumulate_grad_batches": 50}, [ALL]),
+        ({"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}, WINDOWS * 2),
+        ({"val_check_interval": 2, "limit_val_batches": 2}, WINDOWS),
+        ({"max_epochs": 3, "max_steps": 6}, (WINDOWS * 2)[:6]),
+        (
+            {
+                "max_epochs": 2,
+                "accumulate_grad_batches": 1,
+                "callbacks": [GradientAccumulationScheduler({0: 4, 1: 2})],
+            },
+            cut(ALL, 4) + cut(ALL, 2),
+        ),
+        ({"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]}, WINDOWS),
+    ],
+    ids=["short", "limit", "one", "huge", "reload", "validation", "steps", "schedule", "scaler"],
+)
+def test_several_terms(options, windows, is_sized):
+    module, batches = Counted(), batches_of(0)
+    build_trainer(**options).fit(module, loader(batches if is_sized else Stream()), loader(batches))
+    wanted, tallies = uncut_run([0], terms=True, windows=windows)
+    assert distance(training.flat(module.model), wanted) < 1e-10
+    assert module.seen == [batches[number][0].tolist() for window in windows for number in window]
+    assert_close(module.windows, tallies, check_dtype=False)
+
+
+def test_looking_ahead_reads_no_further_than_the_window():
+    stream, module, read = Stream(), Counted(), []
+    module.on_train_batch_start = lambda *_: read.append(stream.read)
+    fit(module, stream)
+    assert read == [3, 3, 4, 6, 6, 7, 9, 9, 10, 11, 11]  # Lightning itself reads one ahead
+
+
+class Resumable:
+    def __init__(self):
+        self.next = 0
+
+    def __len__(self):
+        return training.MICRO_BATCHES
+
+    def __iter__(self):
+        while self.next < len(self):
+            self.next += 1
+            yield micro_batch(0, self.next - 1)
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+@pytest.mark.parametrize("stop", [3, 4], ids=["between_windows", "within_a_window"])
+def test_resuming_within_an_epoch_loses_no_batch(stop, tmp_path):
+    class Saver(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, number):
+            if number + 1 == stop:
+                trainer.save_checkpoint(tmp_path / "saved.ckpt")
+
+    build_trainer(callbacks=[Saver()]).fit(Counted(), Resumable())
+    module = Counted()
+    build_trainer().fit(module, Resumable(), ckpt_path=tmp_path / "saved.ckpt")
+    assert module.seen == [batch[0].tolist() for batch in batches_of(0)[stop:]]
+    windows = [WINDOWS[0], range(stop, 6), *WINDOWS[2:]]  # gradients are not checkpointed
+    assert distance(training.flat(module.model), uncut_run([0], True, windows=windows)[0]) < 1e-10
+
+
+def test_resuming_several_terms_after_an_epoch(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{epoch}")
+    fit(Counted(), callbacks=[saver], enable_checkpointing=True)
+    resumed = fit(Counted(), ckpt_path=tmp_path / "epoch=0.ckpt", max_epochs=2)
+    assert distance(resumed, uncut_run([0], True, windows=WINDOWS * 2)[0]) < 1e-10
+
+
+def test_a_changed_fetcher_is_an_error():
+    module = Counted()
+    module.on_fit_start = lambda: (
+        module.trainer.fit_loop.setup_data()
+        or delattr(module.trainer.fit_loop._data_fetcher, "batches")
+    )
+    with pytest.raises(RuntimeError, match="changed its data fetcher"):
+        fit(module)
+
+
+class Constant(Exact):
+    """Every entry's loss and gradient is 8."""
+
+    def __init__(self, count=None):
+        super().__init__()
+        self.model = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1, False))
+        self.averaging, self.is_counted = ExactLossAveraging(count), count is not None
+        torch.nn.init.ones_(self.model[1].weight)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=2**-10)
+
+    def training_step(self, x):
+        tally = ml.Tally.of(self.model[1](x), x > 0)
+        return self.averaging.scale({"x": tally} if self.is_counted else tally)
+
+
+def eights(*counts):
+    return [torch.full((count, 1), 8.0) for count in counts]
+
+
+COUNTS = pytest.mark.parametrize("count", [None, lambda x: {"x": len(x)}], ids=["one", "counted"])
+
+
+@COUNTS
+def test_true_half_precision_with_an_empty_first_batch(count):
+    options = {"precision": "16-true", "accumulate_grad_batches": 4, "gradient_clip_val": None}
+    assert fit(Constant(count), eights(0, 4000, 4000, 4000), **options)[-1] == 1 - 8 / 1024
+
+
+@COUNTS
+def test_spike_detection_sees_the_mean(count, tmp_path):
+    spikes = SpikeDetection(window=2, warmup=1, rtol=1.5, exclude_batches_path=tmp_path / "a.json")
+    module = Constant(count)
+    fit(module, eights(1, 1, 1, 0, 0, 1, 900, 1, 5000), callbacks=[spikes])
+    assert module.trainer.global_step == 3
+
+
+@COUNTS
+@pytest.mark.filterwarnings("error:A whole accumulation window was empty")
+def test_the_batch_norm_epoch_of_swa_is_no_empty_window(count):
+    module, swa = Constant(count), StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None)
+    fit(module, eights(2, 3, 4), callbacks=[swa], max_epochs=2)
+    assert module.trainer.current_epoch == 3
+
+
+class Replicated(SingleDeviceStrategy):
+    def __init__(self):
+        super().__init__()
+        self.world_size = 8  # as XLAStrategy, which needs a TPU
+
+
+def compiled_root(self, tally):
+    return torch.compile(torch.sqrt, backend="aot_eager")(self.averaging.scale(tally) + 1)
+
+
 class AccumulatesItself(SingleDeviceStrategy):
     handles_gradient_accumulation = True  # as DeepSpeedStrategy, which needs a GPU
 
@@ -276,6 +490,10 @@ def with_lbfgs():
             {"accumulate_grad_batches": 1, "gradient_clip_val": None},
             "manual optimisation",
         ),
+        (lambda: Exact(lambda s, t: s.averaging.scale(t).sqrt()), {}, "went through sqrt"),
+        (lambda: Exact(compiled_root), {}, "not proportional"),
+        (lambda: Counted(lambda b: training.count(b) | {"penalty": 2}), {}, "'penalty'.* 6 .* 3,"),
+        (Exact, {"strategy": Replicated()}, "8 replicas"),
         (with_lbfgs, {}, "LBFGS"),
         (Exact, {"strategy": AccumulatesItself()}, "DeepSpeed"),
     ],
@@ -297,6 +515,20 @@ def test_the_metric_keeps_counting_and_resets():
     assert metric.compute() == 0
     with pytest.raises(TypeError, match="a tensor and its mask"):
         metric.update(torch.ones(2))
+
+
+def test_the_metric_follows_a_device_without_float64_but_no_dtype(monkeypatch):
+    def to_apple_gpu(tensor):
+        assert tensor.dtype != torch.float64
+        return tensor
+
+    metric = MaskedMeanMetric()
+    metric.update(ml.Tally(0, 2**24 + 1))
+    torch.nn.Sequential(metric).half()
+    assert metric.weight.item() == 2**24 + 1
+    monkeypatch.setattr("masked_layers.lightning.widest_float", lambda _: torch.float32)
+    torch.nn.Sequential(metric)._apply(to_apple_gpu)
+    assert (metric.weight.dtype, metric.weight.item()) == (torch.float32, 2**24)
 
 
 def test_the_package_itself_does_not_import_lightning():

@@ -213,7 +213,7 @@ LOGITS, LABELS = torch.zeros(2, 3, 4), torch.zeros(2, 3, dtype=torch.int64)
             "average must be one of",
         ),
         (lambda: ml.Tally(LOSS, 3), ValueError, "Tally.of"),
-        (lambda: ml.Tally(1, 1) + torch.ones(()), TypeError, "window_scales"),
+        (lambda: ml.Tally(1, 1) + torch.ones(()), TypeError, "counted_windows"),
     ],
 )
 def test_errors_teach(call, error, message):

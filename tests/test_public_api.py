@@ -15,7 +15,7 @@ from masked_layers import lightning, tensor_utils
 HERE = Path(__file__).parent
 METHODS = {
     ml.Tally: ["of", "mean", "detach", "all_reduce"],
-    ml.GradientAverager: ["scale", "finish", "state_dict", "load_state_dict"],
+    ml.GradientAverager: ["scale", "finish", "reset", "state_dict", "load_state_dict"],
     lightning.ExactLossAveraging: ["scale"],
     lightning.MaskedMeanMetric: ["update"],
 }
@@ -32,7 +32,9 @@ def public():
 def signature(name, thing):
     function = thing.__init__ if isinstance(thing, type) else thing
     parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    bare = [
+        p.replace(annotation=p.empty) for p in parameters if p.name != "self" and p.name[0] != "_"
+    ]
     return f"{name}{inspect.Signature(bare)}".replace("<factory>", "...")
 
 

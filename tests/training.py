@@ -47,11 +47,11 @@ def penalty(model):
     return 0.01 * model[3].weight.square().sum()
 
 
-def uncut_run(ranks, terms=False, clip=CLIP, skip=()):
+def uncut_run(ranks, terms=False, clip=CLIP, skip=(), windows=WINDOWS):
     """The parameters after training on whole windows with torch alone, and each window's tally."""
     model = build_model()
     optimizer, tallies = build_optimizer(model.parameters()), []
-    for step, window in enumerate(WINDOWS):
+    for step, window in enumerate(windows):
         parts = [micro_batch(rank, number) for rank in ranks for number in window]
         tokens, mask = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
         logits = model(tokens)
@@ -83,6 +83,20 @@ def scaled_terms(scales, model, logits, tokens, mask):
         + scales["pair"] * ml.Tally.of(pair_errors(logits), ml.pair_mask(mask)).total
         + scales["penalty"] * penalty(model)
     )
+
+
+def count(batch):
+    """An empty batch names no pairs at all."""
+    _, mask = batch
+    pairs = {"pair": mask.sum(1).square().sum()} if mask.any() else {}
+    return {"token": mask.sum(), "penalty": 1, **pairs}
+
+
+def term_tallies(bias, logits, tokens, mask):
+    """The three terms of `uncut_run(terms=True)`, the last one being given."""
+    pairs = ml.Tally.of(pair_errors(logits), ml.pair_mask(mask))
+    terms = {"token": token_tally(logits, tokens, mask), "penalty": ml.Tally(bias, 1)}
+    return terms | ({"pair": 0.5 * (pairs * 2)} if mask.any() else {})
 
 
 def flat(model):

@@ -3,73 +3,43 @@
 Run it as `python -m examples.tagger --config configs/text.yaml`.
 """
 
-import copy
-import logging
-import sys
-import warnings
-from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 
+from ..cli import StudyCLI, run
+from ..drift import choose_cut, distance_from_uncut
 from . import report, study
-from .data import DataError, TaggingData
+from .data import TaggingData, collate
 from .model import Tagger
 
-DEFAULTS = Path(__file__).parents[2] / "configs" / "text.yaml"
 
-
-class StudyCLI(LightningCLI):
-    """Builds any number of models and trainers from one configuration."""
+class TaggerCLI(StudyCLI):
+    """The model takes its sizes from the data."""
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.link_arguments("data.vocabulary", "model.vocabulary", apply_on="instantiate")
         parser.link_arguments("data.classes", "model.classes", apply_on="instantiate")
-        parser.add_argument("--plot", type=Path, help="Where the plot goes.")
-        parser.add_argument("--drift_steps", type=int, help="Steps beside the uncut run.")
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        self._trainer_options = dict(vars(self.config_init.trainer))
-        return self.build_trainer(**kwargs)
+        super().add_arguments_to_parser(parser)
 
     def build_model(self, **changes: Any) -> Tagger:
-        seed_everything(self.config.seed_everything, verbose=False)
         sizes = {"vocabulary": self.datamodule.vocabulary, "classes": self.datamodule.classes}
-        return Tagger(**self.config.model.as_dict() | sizes | changes)
-
-    def build_trainer(self, **changes: Any) -> Trainer:
-        # A copy, since callbacks and strategies belong to one trainer.
-        return Trainer(**copy.deepcopy(self._trainer_options) | changes)
+        return super().build_model(**sizes | changes)
 
 
 def main(args: list[str] | None = None) -> report.Results | None:
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
-    # The data is in memory, and the second warning is about Lightning's own code.
-    warnings.filterwarnings("ignore", ".*does not have many workers|.*LeafSpec")
-    cli = StudyCLI(
-        Tagger,
-        TaggingData,
-        subclass_mode_data=True,
-        save_config_callback=None,
-        parser_kwargs={"default_config_files": [DEFAULTS]},
-        args=args,
-        run=False,
-    )
+    cli = TaggerCLI(Tagger, TaggingData, defaults="text.yaml", args=args, subclass_mode_data=True)
     data = cli.datamodule
-    # What may fail on the user's paths fails here, before any training or second process.
+    # What may fail on the user's input fails here, before any training or second process.
     data.setup("fit")
-    cli.config.plot.parent.mkdir(parents=True, exist_ok=True)
+    choose_cut(cli, len(data.train))
 
     models = {}
     for average in study.AVERAGES:
         models[average], trainer = cli.build_model(average=average), cli.build_trainer()
         trainer.print(f"Training with average={average!r}")
         trainer.fit(models[average], data)
-    cut, distances = study.distance_from_uncut(
-        cli.build_model, cli.build_trainer, data.train, data.batch_size, cli.config.drift_steps
-    )
+    cut, distances = distance_from_uncut(cli, data.train, collate)
     if not trainer.is_global_zero:
         return None
 
@@ -86,7 +56,4 @@ def main(args: list[str] | None = None) -> report.Results | None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except DataError as error:
-        sys.exit(str(error))
+    run(main)

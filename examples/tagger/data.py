@@ -11,10 +11,6 @@ from torch.utils.data import DataLoader
 from masked_layers import lengths_to_mask
 
 
-class DataError(ValueError):
-    """The data cannot be used, for a reason that the user can mend."""
-
-
 class Item(NamedTuple):
     """One sequence. Its labels count only where `scored` is true."""
 

@@ -62,6 +62,9 @@ class Tagger(LightningModule):
             logits, batch.labels, batch.scored, average=self.average, reduction="tally"
         )
 
+    def uncut_loss(self, batch: Batch) -> Tensor:
+        return self.tally(batch).mean()
+
     def training_step(self, batch: Batch) -> Tensor:
         tally = self.tally(batch)
         self.train_loss(tally)

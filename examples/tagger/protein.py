@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from Bio.SeqIO.FastaIO import SimpleFastaParser
 
-from .data import DataError, Item, TaggingData
+from ..cli import DataError
+from .data import Item, TaggingData
 
 SOURCE = (
     "The data is splits/secondary_structure/splits.zip of https://github.com/J-SNACKKB/FLIP. "
@@ -51,7 +52,7 @@ def _read(archive: zipfile.ZipFile, name: str) -> Records:
         raise DataError(f"it holds no {member.at}")
     try:
         with member.open(encoding="utf-8-sig") as lines:
-            entries = list(SimpleFastaParser(lines))
+            entries = list(SimpleFastaParser(line.lstrip() or "\n" for line in lines))
     except UnicodeDecodeError as error:
         raise DataError(f"{member.at} is not UTF-8 text ({error.reason})") from error
     numbers = {letter: number for number, letter in enumerate(ALPHABETS[name])}

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from ..drift import OURS, USUAL, plot_distances
 from .study import AVERAGES
 
-OURS, USUAL = "#0072B2", "#D55E00"
 MODEL_COLOURS = {"token": "#009E73", "sequence": "#CC79A7"}
 
 
@@ -80,9 +80,4 @@ def _lengths(axes: Axes, results: Results) -> None:
 
 
 def _distances(axes: Axes, results: Results) -> None:
-    for (name, values), colour in zip(results.distances.items(), (USUAL, OURS), strict=True):
-        axes.semilogy(range(1, len(values) + 1), values, color=colour, linewidth=2, label=name)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.set(xlabel="optimizer step", ylabel="parameter distance from the uncut run (float64)")
-    axes.set_title(f"3. {results.cut}:\nonly exact averaging trains the same model")
-    axes.legend(frameon=False, loc="center right")
+    plot_distances(axes, 3, results.cut, results.distances)

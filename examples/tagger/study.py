@@ -1,12 +1,9 @@
-"""The three measurements of the study."""
+"""The study's measurements on the test set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 import torch
-from lightning.pytorch import Callback, Trainer
-from torch import Tensor
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 from masked_layers import Tally, masked_cross_entropy
 
@@ -47,63 +44,3 @@ def by_length(items: Sequence[Item]) -> dict[str, list[Item]]:
     size = -(-len(ordered) // LENGTH_GROUPS)
     groups = [ordered[start : start + size] for start in range(0, len(ordered), size)]
     return {f"{len(g[0].tokens)}-{len(g[-1].tokens)}": g for g in groups} | {"all": ordered}
-
-
-class Trajectory(Callback):
-    """The parameters after each optimizer step."""
-
-    def __init__(self) -> None:
-        self.points: list[Tensor] = []
-
-    def on_train_batch_end(self, trainer: Trainer, model: Tagger, *_: object) -> None:
-        if trainer.global_step > len(self.points):
-            self.points.append(parameters_to_vector(model.parameters()).detach().cpu())
-
-
-def distance_from_uncut(
-    build_model: Callable[..., Tagger],
-    build_trainer: Callable[..., Trainer],
-    items: Sequence[Item],
-    batch_size: int,
-    steps: int,
-) -> tuple[str, dict[str, list[float]]]:
-    """How far training strays from plain torch on whole batches, when the trainer cuts them.
-
-    It runs in float64, so that rounding hides nothing. A trainer that makes no cut gets four.
-    """
-    configured = build_trainer()
-    ranks, accumulate = configured.world_size, configured.accumulate_grad_batches
-    if ranks * accumulate == 1:
-        accumulate, batch_size = 4, max(batch_size // 4, 1)
-    whole = batch_size * accumulate * ranks
-    items = items[: whole * min(steps, len(items) // whole)]
-
-    model, uncut = build_model().double(), []
-    optimizer = model.configure_optimizers()
-    for batch in batches(items, whole):
-        optimizer.zero_grad()
-        model.tally(batch).mean().backward()
-        if configured.gradient_clip_val:
-            clip_grad_norm_(model.parameters(), configured.gradient_clip_val)
-        optimizer.step()
-        uncut.append(parameters_to_vector(model.parameters()).detach())
-
-    distances = {}
-    for name, exact in (("stock Lightning", False), ("ExactLossAveraging", True)):
-        trajectory = Trajectory()
-        trainer = build_trainer(
-            accumulate_grad_batches=accumulate,
-            precision="64-true",
-            max_epochs=1,
-            max_steps=-1,
-            limit_train_batches=None,
-            use_distributed_sampler=False,  # which would shuffle
-            callbacks=[trajectory],
-            enable_progress_bar=False,
-        )
-        trainer.fit(
-            build_model(exact=exact), batches(items[trainer.global_rank :: ranks], batch_size)
-        )
-        pairs = zip(trajectory.points, uncut, strict=True)
-        distances[name] = [torch.dist(point, wanted).item() for point, wanted in pairs]
-    return f"{accumulate} micro-batches × {ranks} process{'es' * (ranks > 1)}", distances

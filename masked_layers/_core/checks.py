@@ -24,8 +24,13 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(
             f"{name} must be real, got {value.dtype}. Use torch.view_as_real({name}) or .abs()."
         )
-    if value.layout is not torch.strided or value.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one. Densify it.")
+    if value.is_nested:
+        raise TypeError(
+            f"{name} must be a dense tensor, got a nested one. "
+            f"Pad it with `{name}, mask = pad_sequences({name})`."
+        )
+    if value.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse one. Use {name}.to_dense().")
 
 
 def check_values(name: str, x: Tensor, min_rank: int = 1) -> None:
@@ -73,6 +78,13 @@ def check_non_negative(name: str, value: float) -> None:
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__} {value!r}.")
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be finite and non-negative, got {value}.")
+
+
+def check_positive(name: str, value: float) -> None:
+    """Require a finite number above 0."""
+    check_non_negative(name, value)
+    if value == 0:
+        raise ValueError(f"{name} must be positive, got 0.")
 
 
 def as_int(name: str, value: int) -> int:

@@ -24,7 +24,29 @@ def world_size(group: ProcessGroup) -> int:
 
 def sum_over_ranks(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of `tensor` over all ranks, in one collective. It is differentiable."""
-    return _SumOverRanks.apply(tensor, group) if world_size(group) > 1 else tensor
+    if world_size(group) == 1:
+        return tensor
+    device = collective_device(tensor.device, group)
+    return _SumOverRanks.apply(tensor.to(device, non_blocking=tensor.is_cpu), group)
+
+
+def collective_device(own: torch.device, group: ProcessGroup) -> torch.device:
+    """Where a tensor must be to meet those of the other ranks. NCCL takes none on the CPU."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    for kind, backend in backends.items():
+        if backend != backends.get("cpu") and kind != "cpu":
+            module = torch.get_device_module(kind)
+            # Given both, the ranks must choose alike, also one whose tensor is an idle CPU zero.
+            if own.type != kind and ("cpu" not in backends or module.is_initialized()):
+                return torch.device(kind, module.current_device())
+    return own if own.type in backends else torch.device("cpu")
+
+
+def gather_objects(own: Any, group: ProcessGroup) -> list[Any]:
+    """Each rank's object. An accelerator waits."""
+    gathered = [None] * world_size(group)
+    dist.all_gather_object(gathered, own, group)
+    return gathered
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -17,6 +17,9 @@ is_watched = torch._C._len_torch_dispatch_stack
 # (shape, strides, dtype). Compiled code allocates with it, in half the time of empty_strided.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
+# torch.compiler.disable, without the second that importing the compiler takes.
+uncompiled = torch._disable_dynamo
+
 
 def is_eager() -> bool:
     """Whether operations run as called, with no compiler, tracer or transform recording them."""
@@ -70,3 +73,8 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.autocast(x.device.type, enabled=False)
     return nullcontext()
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that every change in place raises."""
+    return tensor._version

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core.alignment import as_bool, check_device
 from .._core.checks import as_size, check_choice, check_integers, check_range, check_values
+from .._core.runtime import has_values
 
 PaddingSide = Literal["right", "left"]
 
@@ -79,3 +80,43 @@ def pair_mask(mask: Tensor, other: Tensor | None = None) -> Tensor:
             )
         columns = as_bool(other, "other")
     return rows.unsqueeze(-1).logical_and(columns.unsqueeze(-2))
+
+
+def segment_ids(*, cu_seqlens: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
+    """Number the sequences of a packed batch, for `segments=` and `masked_segment_pool`.
+
+    Args:
+        cu_seqlens: Where each sequence starts, from 0, and then the total length `T`. The result's
+            shape depends on these values, so an accelerator waits.
+        position_ids: `[*, T]`. A sequence starts wherever they fail to rise.
+
+    Returns:
+        Ids from 0 within each packed row: `[T]`, or `[*, T]` for `position_ids`.
+
+    Example:
+        >>> segment_ids(cu_seqlens=torch.tensor([0, 2, 5]))
+        tensor([0, 0, 1, 1, 1])
+        >>> segment_ids(position_ids=torch.tensor([[0, 1, 0, 1, 2]]))
+        tensor([[0, 0, 1, 1, 1]])
+    """
+    if position_ids is not None and cu_seqlens is None:
+        check_values("position_ids", position_ids)
+        check_integers("position_ids", position_ids)
+        starts = position_ids[..., 1:] <= position_ids[..., :-1]
+        first = torch.zeros_like(position_ids[..., :1], dtype=torch.int64)
+        return torch.cat([first, starts.long().cumsum(-1)], -1)
+    if cu_seqlens is None or position_ids is not None:
+        raise TypeError("segment_ids takes exactly one of cu_seqlens= and position_ids=.")
+    check_integers("cu_seqlens", cu_seqlens)
+    if cu_seqlens.ndim != 1 or not len(cu_seqlens):
+        raise ValueError(
+            f"cu_seqlens must be [sequences + 1], got shape {list(cu_seqlens.shape)}. "
+            "For several packed rows, pass position_ids."
+        )
+    lengths = cu_seqlens.long().diff()
+    if has_values(cu_seqlens) and (cu_seqlens[0] != 0 or (lengths < 0).any()):
+        raise ValueError(
+            f"cu_seqlens must start at 0 and never fall, got {cu_seqlens[:8].tolist()}. "
+            "From lengths, it is F.pad(lengths.cumsum(0), (1, 0))."
+        )
+    return torch.repeat_interleave(lengths)

@@ -1,14 +1,16 @@
 """Select, scatter and fill, all with true meaning included."""
 
+from collections.abc import Sequence
 from numbers import Real
 
 import torch
 from torch import Tensor
 
 from .._core.alignment import align, as_bool, check_device, fits, from_left, from_right, with_rank
-from .._core.checks import check_values
-from .._core.runtime import is_free_to_read
+from .._core.checks import as_size, check_choice, check_values
+from .._core.runtime import is_free_to_read, without_autocast
 from .._kernels import dispatch
+from .masks import PaddingSide, lengths_to_mask
 
 
 def _check_fill(value: Tensor | float, x: Tensor) -> Tensor | float:
@@ -123,3 +125,55 @@ def repad(values: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
         mask.shape + row_shape
     )
     return _fill(padded, mask, value)
+
+
+def pad_sequences(
+    sequences: Sequence[Tensor] | Tensor,
+    *,
+    padding_side: PaddingSide = "right",
+    multiple_of: int = 1,
+    value: float = 0,
+) -> tuple[Tensor, Tensor]:
+    """Stack sequences of different lengths. Gradients flow back to them.
+
+    Args:
+        sequences: Tensors `[length, ...]`, or a nested tensor `[B, j, ...]`, for whose lengths an
+            accelerator waits.
+        padding_side: "right" or "left".
+        multiple_of: The padded length is rounded up to a multiple of this.
+        value: What the padding holds.
+
+    Returns:
+        `x` `[B, L, ...]` and its bool mask `[B, L]`.
+
+    Example:
+        >>> x, mask = pad_sequences([torch.tensor([1, 3]), torch.tensor([2, 4, 9])])
+        >>> masked_mean(x, mask)
+        tensor([2., 5.])
+    """
+    check_choice("padding_side", padding_side, ("right", "left"))
+    multiple_of = as_size("multiple_of", multiple_of)
+    if isinstance(sequences, Tensor) and not sequences.is_nested:
+        raise TypeError(
+            "sequences must be a list of tensors or a nested tensor, got a dense tensor. "
+            "If it is padded already, make its mask with lengths_to_mask."
+        )
+    listed = list(sequences.unbind() if isinstance(sequences, Tensor) else sequences)
+    if not listed:
+        raise ValueError("sequences must hold at least one tensor, which may be empty.")
+    for number, sequence in enumerate(listed):
+        check_values(f"sequences[{number}]", sequence)
+        check_device(f"sequences[{number}]", sequence, listed[0])
+        if sequence.shape[1:] != listed[0].shape[1:]:
+            raise ValueError(
+                f"sequences may differ along their first axis only, got {list(listed[0].shape)} "
+                f"and {list(sequence.shape)}. Move the length to the front."
+            )
+    lengths = [sequence.shape[0] for sequence in listed]
+    length = (max(lengths) + multiple_of - 1) // multiple_of * multiple_of
+    # Copying each into place would make backward quadratic in the batch.
+    with without_autocast(listed[0]):
+        packed = torch.cat(listed)
+    on_device = torch.tensor(lengths, device="cpu").to(packed.device, non_blocking=True)
+    mask = lengths_to_mask(on_device, length, padding_side=padding_side)
+    return repad(packed, mask, value), mask

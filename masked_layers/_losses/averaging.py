@@ -1,12 +1,18 @@
 """Gradients that do not depend on how the batch is cut, in a plain training loop."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.collectives import ProcessGroup, sum_over_ranks, world_size
-from .._core.dtypes import widest_float
+from .._core.checks import check_positive
+from .._core.collectives import ProcessGroup
+from .._core.runtime import uncompiled
+from .gradients import GradientWatch
+from .graph import Route
+from .guard import guarded
 from .tally import Tally
 from .window import Window
 
@@ -18,11 +24,13 @@ class GradientAverager:
     optimizer step. Every rank calls both, even with nothing included. It needs no look-ahead, and
     one collective of two numbers for each step (and one more at the very start).
 
-    It is exact for one denominator. For several, use `window_scales`.
+    It is exact for one denominator. For several, use `counted_windows`.
 
     Args:
         parameters: Every parameter that the loss trains. With FSDP, take them after sharding.
         process_group: The ranks that DDP or FSDP averages gradients over. None means all.
+        divided_by: What a framework divides each loss by before backward, such as Accelerate's
+            `gradient_accumulation_steps`.
 
     Example:
         >>> w = torch.ones((), requires_grad=True)
@@ -33,7 +41,18 @@ class GradientAverager:
         (tensor(3.5000), tensor(3.5000))
     """
 
-    def __init__(self, parameters: Iterable[Tensor], process_group: ProcessGroup = None) -> None:
+    # Defaults on the class, for averagers that were pickled without them.
+    _divided_by: float = 1
+    _watch: GradientWatch | None = None  # from the window's first backward on
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        process_group: ProcessGroup = None,
+        *,
+        divided_by: float = 1,
+    ) -> None:
+        check_positive("divided_by", divided_by)
         if isinstance(parameters, torch.nn.Module):
             raise TypeError("parameters must be tensors, got a module. Pass model.parameters().")
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -50,17 +69,54 @@ class GradientAverager:
             )
         # A parameter listed twice must still be rescaled once.
         self._parameters = list(dict.fromkeys(listed))
-        self._window = Window(process_group)
+        self._window, self._divided_by = Window(process_group), divided_by
+        self._hooks = _BackwardHooks(self)
 
+    @uncompiled
     def scale(self, tally: Tally) -> Tensor:
-        """Count one micro-batch, and return what to backpropagate. It is not the loss to log."""
-        scaled = self._window.scale(tally)
-        self._window.add(tally)
-        return scaled
+        """What to backpropagate for one micro-batch, which counts it. It is not the loss to log.
+
+        Only constant factors may be applied to it.
+        """
+        self._forget_if_cleared()
+        scaled = self._window.scale(tally, self._parameters, self._divided_by)
+        if self._watch is not None:
+            self._watch.look()
+        if scaled.grad_fn is None:
+            self._window.add(tally)
+        else:
+            scaled.register_hook(partial(self._count, [tally.detach()]))
+        return guarded(scaled, self._hooks)
 
     def finish(self) -> Tally:
         """Rescale the gradients, and return the window's detached tally over all ranks."""
-        return self._window.finish(self._parameters, self._parameters[0].device)
+        self._forget_if_cleared()
+        watch, self._watch = self._watch, None
+        is_lost = watch is not None and not watch.have_arrived()
+        # The collective comes first, so that no other rank is left waiting.
+        parameters = [] if is_lost else self._parameters
+        tally = self._window.finish(parameters, self._parameters[0].device, self._divided_by)
+        if is_lost:
+            raise RuntimeError(
+                "A loss was backpropagated, but none of this averager's parameters got a "
+                "gradient, so nothing was rescaled. Build the averager after whatever replaces "
+                "parameters, such as fully_shard or load_state_dict(assign=True)."
+            )
+        return tally
+
+    def reset(self) -> None:
+        """Forget the open window. Call it with `zero_grad` when you give one up."""
+        self._window.tally = self._watch = None
+
+    def _count(self, uncounted: list[Tally], _: Tensor) -> None:
+        self._forget_if_cleared()
+        self._watch = self._watch or GradientWatch(self._parameters)
+        if uncounted:  # once, also if the graph is kept and run again
+            self._window.add(uncounted.pop())
+
+    def _forget_if_cleared(self) -> None:
+        if self._watch is not None and self._watch.were_cleared():
+            self.reset()
 
     def state_dict(self) -> dict[str, float | None]:
         """The provisional divisor. Only a float16 run needs it to resume bit for bit."""
@@ -69,49 +125,31 @@ class GradientAverager:
     def load_state_dict(self, state_dict: dict[str, float | None]) -> None:
         """Restore `state_dict()` on every rank. Any open window is dropped."""
         self._window.load_state_dict(state_dict)
+        self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_watch": None, "_hooks": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _hooks=_BackwardHooks(self))
 
 
-def window_scales(
-    weights: Mapping[str, Tensor | float], process_group: ProcessGroup = None
-) -> dict[str, Tensor]:
-    """The factor for each loss term's total, for terms with their own denominators.
+class _BackwardHooks:
+    """What an averager does around the backward pass of a loss that it has scaled."""
 
-    Count first, then backpropagate `Σ scales[name] * tally.total` for each micro-batch. Once DDP
-    or FSDP has averaged over ranks, the gradient is that of the uncut batch. This is one
-    collective, and every rank must call it with the same names.
+    def __init__(self, averager: GradientAverager) -> None:
+        self._averager, self._has_warned = averager, False
 
-    Args:
-        weights: For each term, its weight over all of this rank's micro-batches in the window.
-            For a regulariser added to every micro-batch, that is their number. With NCCL at least
-            one must be a tensor on the GPU.
-        process_group: The ranks that gradients are averaged over. None means all.
+    def before_backward(self, route: Route) -> None:
+        averager = self._averager
+        if route.other_leaves and not set(route.other_leaves).isdisjoint(averager._parameters):
+            raise RuntimeError(
+                "Another term was added to what scale returned, and finish() would rescale it by "
+                "the wrong factor. Backpropagate a regulariser after finish(), or give each term "
+                "its own denominator with counted_windows."
+            )
+        self._has_warned = self._has_warned or route.warn_if_divided(self, averager._divided_by)
 
-    Returns:
-        `ranks / weight over all ranks` for each name, or 0 where that weight is 0.
-
-    Example:
-        >>> scales = window_scales({"residue": torch.tensor(4), "pair": 0, "penalty": 2})
-        >>> {name: scale.item() for name, scale in scales.items()}
-        {'residue': 0.25, 'pair': 0.0, 'penalty': 0.5}
-    """
-    if not isinstance(weights, Mapping) or not weights:
-        raise TypeError(f"weights must map each term's name to its weight, got {weights!r}.")
-    tensors = [weight for weight in weights.values() if isinstance(weight, Tensor)]
-    device = tensors[0].device if tensors else torch.get_default_device()
-    names = sorted(weights)  # the same order on every rank
-    local = torch.stack([_as_weight(name, weights[name], device) for name in names])
-    totals = sum_over_ranks(local, process_group)
-    scales = torch.where(totals == 0, 0, world_size(process_group) / totals)
-    return {name: scales[names.index(name)] for name in weights}
-
-
-def _as_weight(name: str, weight: Tensor | float, device: torch.device) -> Tensor:
-    if isinstance(weight, (int, float)):
-        return torch.full((), weight, dtype=widest_float(device), device=device)
-    if not isinstance(weight, Tensor) or weight.ndim or weight.requires_grad:
-        got = f"shape {list(weight.shape)}" if isinstance(weight, Tensor) else type(weight).__name__
-        raise ValueError(
-            f"weights[{name!r}] must be a number or a detached scalar tensor, such as mask.sum(), "
-            f"got {got}."
-        )
-    return weight.to(device, widest_float(device))
+    def after_backward(self, has_failed: bool) -> None:
+        if self._averager._watch is not None:
+            self._averager._watch.look(has_failed)

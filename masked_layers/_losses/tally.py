@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, InitVar, dataclass
+from numbers import Real
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class Tally:
     """A mean that is not yet divided, so that tallies of parts add up to that of the whole.
 
     `a + b` and `sum(tallies)` work, and add in float64: float32 would stop counting at 2^24.
+    `0.3 * tally` scales the total, and so the mean.
     A tally is a pytree, so compiled and transformed functions can take and return it.
 
     Args:
@@ -41,8 +43,15 @@ class Tally:
 
     total: Tensor
     weight: Tensor
+    _: KW_ONLY
+    _source: InitVar[Tally | None] = property(lambda self: self)  # noqa: RUF009
 
-    def __init__(self, total: Tensor | float, weight: Tensor | float) -> None:
+    def __init__(
+        self, total: Tensor | float, weight: Tensor | float, *, _source: Tally | None = None
+    ) -> None:
+        if _source is not None and _is_cast(_source, total, weight):
+            # FSDP casts a module's outputs with dataclasses.replace, which would round the count.
+            total, weight = _uncast(total, _source.total), _uncast(weight, _source.weight)
         device = next((part.device for part in (total, weight) if isinstance(part, Tensor)), None)
         self.total, self.weight = (
             _as_part("total", total, device),
@@ -54,6 +63,8 @@ class Tally:
                 f"{list(self.weight.shape)}. To tally per-entry losses, use Tally.of(loss, mask)."
             )
         self._dtype = loss_dtype(total if isinstance(total, Tensor) else torch.empty(0))
+        if _source is not None and self.total.dtype == _source.total.dtype:
+            self._dtype = _source._dtype
 
     @classmethod
     def _from_parts(cls, total: Tensor, weight: Tensor, dtype: torch.dtype) -> Tally:
@@ -117,11 +128,38 @@ class Tally:
             return self
         raise TypeError(
             f"A Tally adds only to another Tally, got {type(other).__name__}. Add to "
-            "tally.mean() instead, or see window_scales for terms with their own denominators."
+            "tally.mean() instead, or see counted_windows for terms with their own denominators."
         )
 
     def __radd__(self, other: Tally | int) -> Tally:
         return self.__add__(other)
+
+    def __mul__(self, factor: Tensor | float) -> Tally:
+        if not (isinstance(factor, Real) or (isinstance(factor, Tensor) and not factor.ndim)):
+            raise TypeError(
+                f"A Tally is multiplied only by a number or a scalar tensor, got {factor!r}. "
+                "To weigh entries, use weights=."
+            )
+        factor = factor if isinstance(factor, Tensor) else float(factor)
+        total = cast(self.total * factor, self.total.dtype)
+        return Tally._from_parts(total, self.weight, self._dtype)
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # so that a NumPy factor leaves the product to __rmul__
+
+
+def _is_cast(source: Tally, total: Any, weight: Any) -> bool:
+    return (
+        isinstance(total, Tensor)
+        and isinstance(weight, Tensor)
+        and total.dtype == weight.dtype != source.weight.dtype
+        and (total.shape, total.device) == (source.total.shape, source.total.device)
+        and total.requires_grad == source.total.requires_grad
+    )
+
+
+def _uncast(part: Any, exact: Tensor) -> Tensor:
+    return torch.where(part == exact.to(part.dtype), exact, part)
 
 
 def _widen(part: Tensor) -> Tensor:
@@ -131,10 +169,10 @@ def _widen(part: Tensor) -> Tensor:
 def _as_part(name: str, part: Tensor | float, device: torch.device | None) -> Tensor:
     if isinstance(part, Tensor):
         return cast(part, loss_dtype(part)) if part.is_floating_point() else _widen(part)
-    if not isinstance(part, (int, float)):
+    if not isinstance(part, Real):
         raise TypeError(f"{name} must be a tensor or a number, got {type(part).__name__}.")
     device = device or torch.get_default_device()
-    return torch.full((), part, dtype=widest_float(device), device=device)
+    return torch.full((), float(part), dtype=widest_float(device), device=device)
 
 
 def _unflatten(parts: Iterable[Tensor], is_double: bool) -> Tally:

@@ -1,22 +1,47 @@
 """The bookkeeping of one accumulation window, shared by plain loops and Lightning."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
 from .._core.collectives import ProcessGroup, world_size
 from .._core.dtypes import widest_float
+from .._core.runtime import PLAIN_TYPES, is_free_to_read
 from .tally import Tally
+
+EMPTY_WINDOW = (
+    "A whole accumulation window was empty on every rank, so its gradients are zero. "
+    "Check the mask and the labels. This warning is given once."
+)
+
+
+def check_tally(tally: Tally) -> None:
+    """Require a tally that a constant factor can turn into a part of a mean."""
+    if not isinstance(tally, Tally):
+        raise TypeError(
+            f"scale takes a Tally, got {type(tally).__name__}. "
+            'Ask the loss for reduction="tally", or use Tally.of(loss, mask).'
+        )
+    if tally.total.ndim:
+        raise ValueError(f"scale takes a scalar Tally, got shape {list(tally.total.shape)}.")
+    if tally.weight.requires_grad:
+        raise ValueError(
+            "The tally's weight requires grad, and rescaling gradients cannot account for that. "
+            "Detach the weights."
+        )
 
 
 class Window:
     """Backpropagate totals over a provisional divisor, then correct it to the true weight.
 
     The divisor only keeps float16 gradients near their usual size. It is the same on all ranks,
-    fixed within a window, and a power of two, so that its value changes no rounding.
+    and a power of two, so that its value changes no rounding. It is the last window's weight, and
+    in float16 it also grows with this one's.
     """
+
+    _weight_so_far: Tensor | None = None  # the mean over ranks, where the divisor grows
 
     def __init__(self, process_group: ProcessGroup = None, is_alone: bool = False) -> None:
         self.process_group = process_group
@@ -26,44 +51,67 @@ class Window:
         self._ever_empty: tuple[Tensor, Tensor] | None = None
         self._has_warned = False
 
-    def scale(self, tally: Tally) -> Tensor:
-        """The value to backpropagate for one micro-batch."""
-        if not isinstance(tally, Tally):
-            raise TypeError(
-                f"scale takes a Tally, got {type(tally).__name__}. "
-                'Ask the loss for reduction="tally", or use Tally.of(loss, mask).'
-            )
-        if tally.total.ndim:
-            raise ValueError(f"scale takes a scalar Tally, got shape {list(tally.total.shape)}.")
-        if tally.weight.requires_grad:
-            raise ValueError(
-                "The tally's weight requires grad, and rescaling gradients afterwards cannot "
-                "account for that. Detach the weights."
-            )
+    def scale(self, tally: Tally, parameters: Collection[Tensor], extra: float) -> Tensor:
+        """The value to backpropagate for one micro-batch, which will be divided by `extra`."""
+        check_tally(tally)
         divisor = self._agree_on_divisor(tally.weight)
-        return tally.total / divisor.to(tally.total)
+        if not self._may_overflow(parameters, tally.total):
+            return tally.total / divisor.to(tally.total)
+        used = self._grow_divisor(divisor, tally.weight, parameters, extra)
+        scaled = tally.total / used.to(tally.total)
+
+        def catch_up(grad: Tensor) -> Tensor:  # if another batch is scaled before this backward
+            return grad * (used / self.divisor).to(grad)  # type: ignore[operator]
+
+        if scaled.requires_grad:
+            scaled.register_hook(catch_up)
+        return scaled
+
+    def _may_overflow(self, parameters: Collection[Tensor], total: Tensor) -> bool:
+        kind = total.device.type
+        is_half = any(p.dtype == torch.float16 and p.requires_grad for p in parameters) or (
+            kind != "meta"
+            and torch.is_autocast_enabled(kind)
+            and torch.get_autocast_dtype(kind) == torch.float16
+            and (self.is_alone or world_size(self.process_group) == 1)
+        )
+        # FSDP may hold gradients where they cannot be rescaled.
+        return is_half and all(
+            type(p) in PLAIN_TYPES and not hasattr(p, "_fsdp_flattened") for p in parameters
+        )
+
+    def _grow_divisor(
+        self, divisor: Tensor, weight: Tensor, parameters: Iterable[Tensor], extra: float
+    ) -> Tensor:
+        latest, ranks = self._over_ranks(Tally(0, weight))
+        so_far = latest.weight.to(divisor) / ranks
+        so_far = so_far if self._weight_so_far is None else so_far + self._weight_so_far
+        wanted = _power_of_two(so_far / extra).nan_to_num(0, 0)
+        self._weight_so_far, self.divisor = so_far, wanted.maximum(divisor)
+        if self.tally is not None:
+            _rescale(parameters, divisor / self.divisor)
+        return self.divisor
 
     def add(self, tally: Tally) -> None:
         """Count a micro-batch that is backpropagated."""
         self.tally = tally.detach() if self.tally is None else self.tally + tally.detach()
 
-    def finish(self, parameters: Iterable[Tensor], device: torch.device, extra: int = 1) -> Tally:
+    def finish(self, parameters: Iterable[Tensor], device: torch.device, extra: float) -> Tally:
         """Correct the gradients, times `extra`, and return the window's global tally."""
         local = self.tally or Tally(torch.zeros((), device=device), 0)
         divisor = self._agree_on_divisor(local.weight)
         tally, ranks = self._over_ranks(local)
+        divisor = divisor.to(tally.weight)
         is_empty = tally.weight == 0
         # With nothing backpropagated here or anywhere, the gradients are not this window's.
         if_empty = float(self.tally is None)
         factor = torch.where(is_empty, if_empty, extra * ranks * divisor / tally.weight)
-        with torch.no_grad():
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor.to(parameter.grad.device))
+        _rescale(parameters, factor)
         # It falls by half at most, so one short window cannot make the next overflow.
         is_usable = tally.weight.isfinite() & ~is_empty
         wanted = _power_of_two(tally.weight / (extra * ranks)).maximum(divisor / 2)
         self.divisor, self.tally = torch.where(is_usable, wanted, divisor), None
+        self._weight_so_far = None
         self._warn_once_if(is_empty)
         return tally
 
@@ -100,11 +148,15 @@ class Window:
         # An accelerator's answer arrives without a wait, and is seen in a later window.
         if on_host.copy_(self._ever_empty[0], non_blocking=True):
             self._has_warned = True
-            warnings.warn(
-                "A whole accumulation window was empty on every rank, so its gradients are zero. "
-                "Check the mask and the labels. This warning is given once.",
-                stacklevel=4,
-            )
+            warnings.warn(EMPTY_WINDOW, stacklevel=4)
+
+
+@torch.no_grad()
+def _rescale(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    if not (is_free_to_read(factor) and factor == 1):
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor.to(parameter.grad.device))
 
 
 def _power_of_two(value: Tensor) -> Tensor:
