@@ -26,6 +26,9 @@ from ._losses.tally import Tally, average_loss
 from ._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from ._nn.pooling import MaskedAttentionPool, MaskedPool
 from ._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
+from ._stock.model import mask_model
+from ._stock.sequential import MaskedSequential
+from ._stock.sliding import window_mask
 
 __version__ = "0.1.0"
 
@@ -38,6 +41,7 @@ __all__ = [
     "MaskedMean",
     "MaskedPool",
     "MaskedReduce",
+    "MaskedSequential",
     "MaskedSum",
     "PaddingReport",
     "Tally",
@@ -47,6 +51,7 @@ __all__ = [
     "counted_windows",
     "fill_padding",
     "lengths_to_mask",
+    "mask_model",
     "masked_amax",
     "masked_amin",
     "masked_argmax",
@@ -79,5 +84,6 @@ __all__ = [
     "tensor_utils",
     "unpad",
     "use_kernels",
+    "window_mask",
     "window_scales",
 ]

@@ -365,6 +365,13 @@ OPERATIONS = [
         lambda: ml.MaskedInstanceNorm(CHANNELS, affine=True),
         group_norm(CHANNELS),
     ),
+    Operation(
+        "MaskedSequential",
+        lambda x, m, _, layer: layer(x.mT, m)[0].mT,
+        per_position(lambda v, _, layer: nn.Sequential(*layer)(v.T[None])[0].T),
+        lambda: ml.MaskedSequential(nn.GroupNorm(1, CHANNELS)),
+        per_position=True,
+    ),
     *map(averaged, ["token", "sequence", "sequence_sum"]),
     Operation(
         "Tally",
@@ -408,6 +415,8 @@ TESTED_ELSEWHERE = {
     "audit_padding": "test_audit.py",
     "assert_padding_invariant": "test_audit.py",
     "PaddingReport": "test_audit.py",
+    "window_mask": "test_stock_layers.py",
+    "mask_model": "test_mask_model.py",
 }
 
 # Right padding, left padding, holes, nothing, everything, and a single entry.

@@ -17,22 +17,12 @@ from torch.utils.checkpoint import checkpoint
 import masked_layers as ml
 from masked_layers._audit.compare import Recording
 
+from .zoo import Net
+
 RIGHT = ml.lengths_to_mask([12, 7, 4])
 LEFT, HOLES = RIGHT.flip(1), torch.arange(12).expand(3, -1) % 5 != 2
+ALL_FOR_IDS = ["amount", "content", "batch", "parameters", "training"]
 MASKS = pytest.mark.parametrize("mask", [RIGHT, LEFT, HOLES], ids=["right", "left", "holes"])
-
-
-class Net(nn.Module):
-    """Named layers, and a forward given as a function of (self, x, mask)."""
-
-    def __init__(self, run, **layers):
-        super().__init__()
-        self.run = run
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-
-    def forward(self, x, mask):
-        return self.run(self, x, mask)
 
 
 def around(middle, apply=lambda layer, h, mask: layer(h.mT).mT):
@@ -381,7 +371,7 @@ def test_distilbert_from_a_config_passes():
     inputs = text_inputs(RIGHT)
     inputs["labels"] = inputs["input_ids"].masked_fill(~RIGHT, -100)
     report = ml.audit_padding(transformers.DistilBertForMaskedLM(config), inputs, "attention_mask")
-    assert (report.ok, report.checked) == (True, ["amount", "content", "training"]), str(report)
+    assert (report.ok, report.checked) == (True, ALL_FOR_IDS), str(report)
 
 
 def test_gpt2_from_a_config_passes_right_padded_and_needs_positions_left_padded():
@@ -393,10 +383,177 @@ def test_gpt2_from_a_config_passes_right_padded_and_needs_positions_left_padded(
     ml.assert_padding_invariant(model, left, "attention_mask")
 
 
-def test_wav2vec2_from_a_config_fails_at_its_group_norm():
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Wav2Vec2Config(conv_dim=[8] * 7, intermediate_size=16, **sizes)
-    mask = ml.lengths_to_mask([8000, 5000])
-    inputs = {"input_values": torch.randn(2, 8000) * mask, "attention_mask": mask.long()}
-    report = ml.audit_padding(transformers.Wav2Vec2Model(config), inputs, "attention_mask")
-    assert found(report) == [("feature_extractor.conv_layers.0.layer_norm", "amount")]
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        lambda m: m.sum(1) / m.shape[1],
+        lambda m: (m.sum(1) / m.shape[1]).tolist(),
+        lambda m: m.sum(1).tolist(),
+        lambda m: (~m).sum(1),
+    ],
+    ids=["relative", "relative_list", "list", "amount_of_padding"],
+)
+@pytest.mark.parametrize("leaky", [False, True])
+def test_lengths_in_other_forms(lengths, leaky):
+    def run(_, x, given):
+        counts = torch.as_tensor(given)
+        if counts.is_floating_point():
+            counts = (counts * x.shape[1]).round().long()
+        elif isinstance(given, torch.Tensor):
+            counts = x.shape[1] - counts
+        return ml.masked_pool(
+            x, ml.lengths_to_mask((counts + leaky).clamp_max(x.shape[1]), x.shape[1])
+        )
+
+    inputs = {"x": torch.randn(3, 12, 5), "mask": lengths(RIGHT)}
+    report = ml.audit_padding(Net(run), inputs, RIGHT)
+    assert (report.ok, report.skipped) == (not leaky, [])
+
+
+@pytest.mark.parametrize("last_channel", [True, False], ids=["gaps", "and_a_missing_channel"])
+def test_gaps_in_single_channels(last_channel):
+    mask = (torch.rand(3, 12, 5) > 0.2) & torch.tensor([True] * 4 + [last_channel])
+    inputs = {"x": torch.randn(3, 12, 5) * mask, "mask": mask}
+
+    def audit_of(run):
+        return ml.audit_padding(Net(run, mix=nn.Linear(5, 3)), inputs, "mask")
+
+    assert found(audit_of(lambda self, x, _: self.mix(x))) == [("mix", "content")]
+    assert audit_of(lambda self, x, m: self.mix(ml.fill_padding(x, m))).ok
+    assert audit_of(lambda _, x, m: x.exp()).ok  # what stands in a gap is no valid output
+    assert audit_of(lambda _, x, m: ml.masked_mean(x, m, 1)).ok
+
+
+def test_nan_in_a_parameters_gradient_with_ids_for_input():
+    def run(self, ids, mask):
+        return ml.masked_mean(self.project(self.table(ids)).square().sum(-1).sqrt(), mask)
+
+    model = Net(run, table=nn.Embedding(9, 4, padding_idx=0), project=nn.Linear(4, 4, bias=False))
+    inputs = {"x": torch.randint(1, 9, RIGHT.shape) * RIGHT, "mask": RIGHT}
+    (leak,) = ml.audit_padding(model, inputs, "mask").leaks
+    assert (leak.module, leak.probe, leak.error) == ("", "parameters", math.inf)
+    assert "project.weight" in leak.fix
+
+
+def test_labels_that_look_like_a_mask_or_a_length_raise_no_alarm():
+    def run(self, x, mask):
+        y = self.conv(x.abs().mT)[:, 0]
+        return y, y > 0, (y[:, 0] * 0 + 5).long()
+
+    model = Net(run, conv=nn.Conv1d(5, 1, 3, bias=False))
+    nn.init.constant_(model.conv.weight, 0.1)
+    assert audit(model).ok
+
+
+def test_a_loss_does_not_hide_that_samples_mix():
+    def build(spread):
+        block = Net(lambda _, h, m: h[:, 0] / spread(m.sum(1, keepdim=True)))
+        return Net(lambda self, x, m: self.block(x, m).square().mean(), block=block)
+
+    assert found(audit(build(torch.max))) == [("block", "batch")]
+    assert "batch" in audit(build(torch.clone)).checked
+    assert audit(build(torch.clone)).ok
+
+
+def test_statistics_of_the_batch_in_eval_mode_are_no_leak():
+    report = audit(around(ml.MaskedBatchNorm(6, track_running_stats=False), masked_norm))
+    assert report.ok
+    assert "Not checked: batch, since middle normalises by the batch" in str(report)
+
+
+def test_inputs_in_large_units_do_not_hide_a_small_output():
+    model = Net(lambda _, x, m: (x.mean(1) * 1e-6).tanh())
+    inputs = {"x": torch.randn(3, 12, 5) * 3000, "mask": RIGHT}
+    assert found(ml.audit_padding(model, inputs, "mask")) == [("", "amount")]
+
+
+class Cache:
+    def __init__(self):
+        self.steps = [torch.zeros(())]
+
+
+def test_state_within_containers_generators_and_parameters_is_put_back():
+    def run(self, x, mask):
+        self.memory["sum"] += 1
+        self.memory["seen"].append(1)
+        self.cache.steps[0] += 1
+        self.counts += 1
+        self.first.weight.data.mul_(2)
+        self.first.bias.data = self.first.bias + 1
+        if self.training:
+            x = x + torch.randn(x.shape, generator=self.generator) + self.numpy.random()
+        return self.first(x)
+
+    model = Net(run, first=nn.Linear(5, 5))
+    model.memory, model.cache, model.counts = (
+        {"sum": torch.zeros(2), "seen": []},
+        Cache(),
+        np.zeros(1),
+    )
+    model.generator, model.numpy = torch.Generator().manual_seed(1), np.random.default_rng(0)
+    before, bias = copy.deepcopy(model), model.first.bias.data_ptr()
+    assert audit(model).ok
+    assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert (model.memory["sum"].tolist(), model.memory["seen"]) == ([0, 0], [])
+    assert (model.cache.steps, model.counts, model.first.bias.data_ptr()) == ([0], [0], bias)
+    assert torch.equal(model.generator.get_state(), before.generator.get_state())
+    assert model.numpy.random() == before.numpy.random()
+
+
+def in_sequential(layer):
+    return ml.MaskedSequential(layer), lambda f, hidden, mask: f(hidden.mT, mask)[0].mT
+
+
+def swapped(twin):
+    def swap(layer):
+        twin.load_state_dict(layer.state_dict())
+        return twin, masked_norm
+
+    return swap
+
+
+def with_padding_mask(layer):
+    return layer, lambda f, hidden, mask: f(hidden, src_key_padding_mask=~mask)
+
+
+@pytest.mark.parametrize(
+    ("layer", "apply", "advice", "follow"),
+    [
+        (nn.GroupNorm(2, 6), None, "MaskedGroupNorm", swapped(ml.MaskedGroupNorm(2, 6))),
+        (nn.BatchNorm1d(6), None, "MaskedBatchNorm", swapped(ml.MaskedBatchNorm(6))),
+        (nn.InstanceNorm1d(6), None, "MaskedInstanceNorm", swapped(ml.MaskedInstanceNorm(6))),
+        (nn.Conv1d(6, 6, 3, 1, 1, padding_mode="reflect"), None, "MaskedSequential", in_sequential),
+        (nn.MaxPool1d(3, 1, 1), None, "MaskedSequential", in_sequential),
+        (
+            nn.GRU(6, 3, batch_first=True, bidirectional=True),
+            lambda f, hidden, _: f(hidden)[0],
+            "MaskedSequential",
+            in_sequential,
+        ),
+        (
+            nn.TransformerEncoderLayer(6, 2, 8, batch_first=True),
+            lambda f, hidden, _: f(hidden),
+            "the padding mask",
+            with_padding_mask,
+        ),
+        (
+            nn.Softmax(-1),
+            None,
+            "masked_softmax",
+            lambda f: (f, lambda _, hidden, mask: ml.masked_softmax(hidden, mask[..., None], 1)),
+        ),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else "",
+)
+def test_the_advice_by_hand_works_when_followed(layer, apply, advice, follow):
+    assert advice in audit(around(layer, *[apply] * bool(apply))).leaks[0].fix
+    assert audit(around(*follow(layer))).ok
+
+
+def test_the_advice_for_a_model_that_takes_no_mask():
+    model, inputs = nn.Sequential(nn.GroupNorm(1, 3)), {"input": torch.randn(3, 3, 12)}
+    assert (
+        "mask_model(model), and pass mask=" in ml.audit_padding(model, inputs, RIGHT).leaks[0].fix
+    )
+    assert "forward" not in vars(model)
+    assert ml.audit_padding(ml.mask_model(model), inputs | {"mask": RIGHT}, "mask").ok

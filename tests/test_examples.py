@@ -114,7 +114,10 @@ def test_the_tagger_passes_the_audit():
     batch = collate(data.test[:4])
     inputs = {"tokens": batch.tokens, "mask": batch.mask}
     report = ml.audit_padding(Tagger(data.vocabulary, data.classes), inputs, "mask")
-    assert (report.ok, report.checked) == (True, ["amount", "content", "training"]), str(report)
+    assert (report.ok, report.checked) == (
+        True,
+        ["amount", "content", "batch", "parameters", "training"],
+    ), str(report)
 
 
 def test_the_text_sets_are_disjoint_and_every_paragraph_is_scored():

@@ -47,13 +47,30 @@ def test_text_models_pass_the_audit(name):
     report = ml.audit_padding(
         transformers.AutoModel.from_pretrained(name), inputs, "attention_mask"
     )
-    assert (report.ok, report.checked) == (True, ["amount", "content", "training"]), str(report)
+    assert (report.ok, report.checked) == (
+        True,
+        ["amount", "content", "batch", "parameters", "training"],
+    ), str(report)
 
 
-def test_wav2vec2_fails_the_audit_at_its_group_norm():
-    model = transformers.AutoModel.from_pretrained("facebook/wav2vec2-base-960h")
+def test_wav2vec2_fails_the_audit_until_one_call_mends_it():
+    model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    torch.nn.init.zeros_(model.wav2vec2.masked_spec_embed)  # which the checkpoint lacks
     mask = ml.lengths_to_mask([16000, 9000])
     inputs = {"input_values": torch.randn(2, 16000) * mask, "attention_mask": mask.long()}
-    report = ml.audit_padding(model, inputs, "attention_mask")
-    print(report)
-    assert [leak.module for leak in report.leaks] == ["feature_extractor.conv_layers.0.layer_norm"]
+
+    @torch.no_grad()
+    def batched_against_alone():
+        alone = model(inputs["input_values"][1:, :9000]).logits[0]
+        return (model(**inputs).logits[1, : len(alone)] - alone).abs().max().item()
+
+    report, before = ml.audit_padding(model, inputs, "attention_mask"), batched_against_alone()
+    (leak,) = report.leaks
+    assert leak.module == "wav2vec2.feature_extractor.conv_layers.0.layer_norm"
+    assert "mask_model(model, 'attention_mask')" in leak.fix
+    ml.mask_model(model, "attention_mask")
+    ml.assert_padding_invariant(model, inputs, "attention_mask")
+    print(
+        f"{report}\nLargest difference in logits: {before:.2g}, then {batched_against_alone():.2g}"
+    )
+    assert batched_against_alone() < 1e-4 < before

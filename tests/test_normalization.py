@@ -5,7 +5,10 @@ import math
 
 import pytest
 import torch
+import transformers
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.testing import assert_close
 
 import masked_layers as ml
@@ -155,3 +158,90 @@ def test_sync_weighs_ranks_by_count_with_an_empty_rank(tmp_path):
     assert_close(sum(weight_grads), twin.weight.grad)
     assert_close(list(states), [twin.state_dict()] * 3)
     assert_close(in_pair[1], x[0].mT[mask[0]].mean(0))
+
+
+@pytest.mark.parametrize("kind", ["Batch", "Instance", "Group"])
+def test_a_mask_of_the_full_shape_gives_each_channel_its_own_positions(kind, backend):
+    layer = twins(kind, 1)[0]
+    mask = torch.rand(3, 4, 9) > 0.3
+    x = torch.randn(3, 4, 9, dtype=torch.float64).masked_fill(~mask, math.nan).requires_grad_()
+    rows, channels = torch.meshgrid(torch.arange(3), torch.arange(4), indexing="ij")
+    slices = {"Batch": channels, "Instance": 4 * rows + channels, "Group": 4 * rows + channels // 2}
+    wanted = torch.zeros_like(x)
+    for number in slices[kind].unique():
+        own = mask & (slices[kind] == number)[..., None]
+        wanted[own] = nn.functional.layer_norm(x[own], [int(own.sum())])
+    if layer.affine:
+        wanted = (wanted * layer.weight[:, None] + layer.bias[:, None]) * mask
+    result = layer(x, mask)
+    assert_close((result, gradients(result, x)), (wanted, gradients(wanted, x)))
+
+
+class WithNorms(transformers.BertPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.bert, self.norms = transformers.BertModel(config), new_norms()
+        self.post_init()
+
+
+def new_norms():
+    tracking = ml.MaskedInstanceNorm(4, affine=True, track_running_stats=True)
+    return nn.ModuleList([ml.MaskedBatchNorm(4), ml.MaskedGroupNorm(2, 4), tracking])
+
+
+def test_from_pretrained_initialises_new_norms_and_keeps_stored_ones(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4, "vocab_size": 5}
+    config = transformers.BertConfig(num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained(tmp_path / "base")
+    # Fresh memory is often 0, which would pass for a bias.
+    monkeypatch.setattr(
+        torch, "empty_like", lambda like, **options: torch.full_like(like, 7, **options)
+    )
+    model = WithNorms.from_pretrained(tmp_path / "base")
+    assert_close(model.norms.state_dict(), new_norms().state_dict())
+    for tensor in model.norms.state_dict().values():
+        tensor.add_(2)
+    model.save_pretrained(tmp_path / "tuned")
+    assert_close(WithNorms.from_pretrained(tmp_path / "tuned").state_dict(), model.state_dict())
+
+
+class TakesPairs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = ml.MaskedSequential(nn.BatchNorm1d(4))
+
+    def forward(self, batch):
+        return self.block(batch["x"], batch["mask"])
+
+
+def test_torchs_batch_norm_in_a_masked_sequential_serves_the_tools_that_look_for_it():
+    model, mask = TakesPairs(), ml.lengths_to_mask([5, 2])
+    batches = [
+        {"x": ml.fill_padding(torch.randn(2, 5, 4) + 3, mask, math.nan).mT, "mask": mask}
+        for _ in "ab"
+    ]
+    torch.optim.swa_utils.update_bn(batches, model)
+    means = [batch["x"].mT[mask].mean(0) for batch in batches]
+    assert_close(model.block[0].running_mean, sum(means) / 2)
+    for train_bn in (True, False):
+        BaseFinetuning.freeze(model, train_bn=train_bn)
+        assert model.block[0].weight.requires_grad == train_bn
+    model(batches[0])
+    assert_close(model.block[0].running_mean, sum(means) / 2)  # frozen
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert_close(synced(batches[0])[0].mT[mask].mean(0), torch.zeros(4))
+
+
+def fsdp_rank(rank, size):
+    model = nn.ModuleList([ml.MaskedBatchNorm(4), TakesPairs()])
+    model.forward = lambda x, mask: model[0](x, mask) + model[1]({"x": x, "mask": mask})[0]
+    precision = MixedPrecision(param_dtype=torch.bfloat16, buffer_dtype=torch.float32)
+    wrapped = FullyShardedDataParallel(
+        model, mixed_precision=precision, device_id=torch.device("cpu")
+    )
+    wrapped(torch.full((2, 4, 5), 3.0), ml.lengths_to_mask([5, 2]))
+    return model[0].running_mean
+
+
+def test_fsdp_keeps_float32_statistics_when_asked_to(tmp_path):
+    assert_close(run_ranks(fsdp_rank, 1, tmp_path), [torch.full((4,), 0.3)])

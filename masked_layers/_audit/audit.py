@@ -1,15 +1,19 @@
 """The audit's two entry points."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._core.checks import check_non_negative
+from .._stock.model import mask_model
+from .advice import with_mask_model
 from .batch import Batch, PaddedAxes
 from .probes import Probes
-from .report import PaddingReport
-from .state import Randomness, isolated
+from .report import Leak, PaddingReport
+from .state import State
 
 
 def audit_padding(
@@ -24,8 +28,8 @@ def audit_padding(
 ) -> PaddingReport:
     """Find the modules through which padding reaches a model's valid outputs.
 
-    Each padded sample is run alone: without its padding, with other content in it, with NaN in
-    it, with gradients, and in train mode. The model is left as it was.
+    Each sample is run in the batch and alone: without its padding, with other content in it, with
+    NaN in it, with gradients, and in train mode. The model is left as it was.
 
     Args:
         model: Any module, called as `model(**inputs)`.
@@ -57,26 +61,43 @@ def audit_padding(
         )
     if tolerance is not None:
         check_non_negative("tolerance", tolerance)
-    batch = Batch(inputs, mask, padded_axes or {}, [fixed] if isinstance(fixed, str) else fixed)
-    samples = list(batch.samples())
-    if not samples:
-        return PaddingReport(skipped=["no sample has both padding and an included position."])
+    fixed = [fixed] if isinstance(fixed, str) else fixed
+    batch = Batch(inputs, mask, padded_axes or {}, fixed)
+    state = State(model, batch.device)
+    with state.isolated():
+        report = _run_probes(state, batch, train, tolerance)
+        if report.leaks:
+            report.nan_leaks.clear()  # NaN follows every leak, which says nothing new
+            # Advice is given only once it has been tried. The state is put back afterwards.
+            name = mask if isinstance(mask, str) else "mask"
+            with suppress(Exception):
+                if name not in inputs:
+                    batch = Batch({**inputs, name: mask}, name, padded_axes or {}, fixed)
+                mask_model(model, name)
+                after = _run_probes(state, batch, train, tolerance)
+                report.leaks = [
+                    _advised(leak, report, after, name, name not in inputs) for leak in report.leaks
+                ]
+    return report
 
-    randomness = Randomness(model, batch.device)
-    probes = Probes(model, randomness, tolerance)
-    with isolated(model, randomness):
-        model.eval()
-        if not probes.is_repeatable(samples[0]):
-            return PaddingReport(
-                skipped=["the model is not repeatable: two runs in eval mode on one input differ."]
-            )
-        for sample in samples:
-            probes.run_in_eval_mode(sample)
-        for sample in samples if train else ():
-            probes.run_in_train_mode(sample)
-    if probes.report.leaks:
-        probes.report.nan_leaks.clear()  # NaN follows every leak, which says nothing new
-    return probes.report
+
+def _run_probes(state: State, batch: Batch, train: bool, tolerance: float | None) -> PaddingReport:
+    probes = Probes(state, batch, tolerance)
+    probes.run(train)
+    return probes.findings.report
+
+
+def _advised(
+    leak: Leak, before: PaddingReport, after: PaddingReport, name: str, is_added: bool
+) -> Leak:
+    """The leak, with mask_model as its fix if the probe that found it no longer does."""
+    is_mended = (
+        leak.probe in after.checked
+        and len(after.skipped) <= len(before.skipped)
+        and all(other.module != leak.module for other in after.leaks)
+    )
+    fix = with_mask_model(leak.fix, name, is_added, [other.module for other in after.leaks])
+    return replace(leak, fix=fix) if is_mended else leak
 
 
 def assert_padding_invariant(

@@ -1,7 +1,7 @@
 """Taking a padded batch apart into samples, and changing their padding."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from .._core.alignment import as_bool
 from .region import Region
+from .trace import Key
 
 PaddedAxes = Mapping[str, int | Sequence[int]]
 
@@ -23,6 +24,8 @@ class _Input:
     batch_axis: int | None
     axes: list[int]  # the padded ones, which cycle through the axes of the mask
     fillers: Tensor | None = None  # other valid content, or None if the padding must stay as it is
+    without_padding: int | None = None  # its value then, if it measures the padding
+    container: type | None = None  # if it was a list or tuple of lengths
 
     def of_sample(self, sample: int) -> Tensor:
         return (
@@ -32,11 +35,10 @@ class _Input:
         )
 
     def included(self, region: Region) -> Tensor:
-        result = self.tensor.new_ones([1] * self.tensor.ndim, dtype=torch.bool)
-        for number, axis in enumerate(self.axes):
-            line = region.lines[number % len(region.lines)].included.to(result.device)
-            result = result & line.view([-1 if a == axis else 1 for a in range(result.ndim)])
-        return result
+        return region.spread(self.axes, self.tensor.ndim).to(self.tensor.device)
+
+    def as_given(self, values: Tensor) -> Any:
+        return values if self.container is None else self.container(values.tolist())
 
 
 class Batch:
@@ -74,15 +76,39 @@ class Batch:
             for sample, row in enumerate(included)
             if row.any()
         }
-        leaves, self._structure = pytree.tree_flatten_with_path(dict(inputs))
+        self._included = included.reshape(self.size, *self._lengths)
+        self._counts = self._included.unsqueeze(-1).flatten(2).any(2).sum(1)  # along the first axis
+        leaves, self._structure = pytree.tree_flatten_with_path(dict(inputs), self._is_lengths)
         self._leaves: list[Any] = []
         for path, leaf in leaves:
-            if isinstance(leaf, Tensor):
+            if isinstance(leaf, Tensor) or self._is_lengths(leaf):
                 name = path[0].key  # type: ignore[attr-defined]
-                leaf = self._describe(name, leaf.detach(), padded_axes.get(name))
+                container = None if isinstance(leaf, Tensor) else type(leaf)
+                leaf = self._describe(name, torch.as_tensor(leaf).detach(), padded_axes.get(name))
+                leaf.container, leaf.without_padding = container, self._without_padding(leaf.tensor)
                 if name not in (*fixed, *mask_name) and not name.endswith("mask"):
                     leaf.fillers = self._find_fillers(leaf)
             self._leaves.append(leaf)
+
+    def _is_lengths(self, value: Any) -> bool:
+        """Whether it is a Python list of lengths, of which each sample must get its own."""
+        if type(value) not in (list, tuple) or not all(type(v) in (int, float) for v in value):
+            return False
+        is_relative = self._without_padding(torch.tensor(value)) is not None
+        return is_relative or list(value) == self._counts.tolist()
+
+    def _without_padding(self, tensor: Tensor) -> int | None:
+        """1 for lengths as fractions of the padded one, and 0 for amounts of padding."""
+        if tensor.shape not in ((self.size,), (self.size, 1)) or tensor.is_complex():
+            return None
+        values, length = tensor.cpu().flatten().double(), self._lengths[0]
+        if torch.equal(values, self._counts.double()):
+            return None
+        if tensor.is_floating_point():
+            slack = max(0.5 / length, 0.005)  # such as 0.33 for a third
+            return 1 if ((values - self._counts / length).abs() <= slack).all() else None
+        is_amount = tensor.dtype != torch.bool and (values == length - self._counts).all()
+        return 0 if is_amount else None
 
     def _describe(self, name: str, tensor: Tensor, told: int | Sequence[int] | None) -> _Input:
         shape, lengths = list(tensor.shape), self._lengths
@@ -115,6 +141,8 @@ class Batch:
                 f"Say which are padded, as in padded_axes={{{name!r}: {runs[0]}}}, or "
                 f"{runs[0] + runs[1]} for pairs."
             )
+        if not runs and batch_axis == 0 and shape[1:2] == lengths[:1]:  # times, beside [B, L, C]
+            runs = [[1]]
         return _Input(name, tensor, batch_axis, runs[0] if runs else [])
 
     def _find_fillers(self, source: _Input) -> Tensor | None:
@@ -140,11 +168,73 @@ class Batch:
             return fillers
         return fillers[[0, -1]] if len(fillers) > 1 else torch.cat([fillers, 2 * fillers + 1])
 
-    def samples(self) -> Iterator["Sample"]:
-        """Each sample that has both included positions and padding."""
-        for number, region in self.regions.items():
-            if region.has_padding:
-                yield Sample(number, region, self._leaves, self._structure)
+    def samples(self) -> list["Sample"]:
+        """Each sample that has included positions."""
+        return [Sample(*item, self._leaves, self._structure) for item in self.regions.items()]
+
+    def whole(self, is_refilled: bool) -> dict[str, Any]:
+        """The model's keyword arguments for all samples together."""
+
+        def build(source: _Input) -> Any:
+            values = source.tensor
+            if source.fillers is not None and source.batch_axis is not None:
+                regions = [self.regions.get(sample) for sample in range(self.size)]
+                rows = [_finite(source, *item) for item in enumerate(regions)]
+                for sample, region in self.regions.items() if is_refilled else ():
+                    rows[sample] = _redraw(source, rows[sample], sample, region, True)
+                values = torch.cat(rows, source.batch_axis)
+            return source.as_given(values)
+
+        leaves = [build(leaf) if isinstance(leaf, _Input) else leaf for leaf in self._leaves]
+        return pytree.tree_unflatten(leaves, self._structure)
+
+    def rows(
+        self, sample: int, shapes: Mapping[Key, torch.Size], key: Key, tensor: Tensor
+    ) -> Iterator[Tensor]:
+        """What may be a sample's part of an activation. `shapes` are those of that sample alone."""
+        if (alone := shapes.get(key)) is None:
+            return
+        if tensor.ndim == len(alone) + 1 and len(tensor) == self.size:  # squeezed when alone
+            yield tensor[sample]
+        if tensor.ndim != len(alone):
+            return
+        axes = [a for a, size in enumerate(alone) if size and tensor.shape[a] == size * self.size]
+        plain = [axis for axis in axes if alone[axis] == 1]
+        if len(plain) > 1:  # each sample against each other
+            yield tensor[
+                tuple(
+                    slice(sample, sample + 1) if a in plain else slice(None)
+                    for a in range(tensor.ndim)
+                )
+            ]
+        for axis in plain or axes:  # perhaps merged with heads or positions, in either order
+            yield tensor.unflatten(axis, (self.size, -1)).select(axis, sample)
+            if not plain:
+                yield tensor.unflatten(axis, (-1, self.size)).select(axis + 1, sample)
+        counts = self._included.flatten(1).sum(1)
+        if not plain and alone[:1] == (counts[sample],) and len(tensor) == counts.sum():
+            yield tensor.split(counts.tolist())[sample]  # x[mask]
+            owners = self._included.flatten(1).T.nonzero()[:, 1]
+            yield tensor[owners == sample]  # packed for an RNN
+
+
+def _finite(source: _Input, sample: int, region: Region | None) -> Tensor:
+    """A sample's values without NaN in the padding, which has a probe of its own."""
+    values = source.of_sample(sample)
+    if source.fillers is None or not values.is_floating_point():
+        return values
+    return values.where(values.isfinite() | (source.included(region) if region else False), 0)
+
+
+def _redraw(source: _Input, values: Tensor, seed: int, region: Region, is_padding: bool) -> Tensor:
+    """Other valid values, in the padding or else at the included positions."""
+    if (fillers := source.fillers) is None:
+        return values
+    generator = torch.Generator().manual_seed(seed)
+    draw = torch.randint(len(fillers), values.shape, generator=generator, device="cpu")
+    draw = draw.to(values.device)
+    draw = (draw + (fillers[draw] == values)) % len(fillers)  # never the old value
+    return values.where(source.included(region) == is_padding, fillers[draw])
 
 
 @dataclass
@@ -157,12 +247,8 @@ class Sample:
     structure: pytree.TreeSpec
 
     def _build(self, change: Callable[[_Input, Tensor], Tensor]) -> dict[str, Any]:
-        def build(source: _Input) -> Tensor:
-            values = source.of_sample(self.number)
-            if source.fillers is not None and values.is_floating_point():
-                # NaN padding has a probe of its own.
-                values = values.where(source.included(self.region) | values.isfinite(), 0)
-            return change(source, values)
+        def build(source: _Input) -> Any:
+            return source.as_given(change(source, _finite(source, self.number, self.region)))
 
         leaves = [build(leaf) if isinstance(leaf, _Input) else leaf for leaf in self.leaves]
         return pytree.tree_unflatten(leaves, self.structure)
@@ -183,27 +269,37 @@ class Sample:
     def padded(self) -> dict[str, Any]:
         return self._build(lambda _, values: values)
 
-    def unpadded(self) -> dict[str, Any]:
-        def crop(source: _Input, values: Tensor) -> Tensor:
-            for number, axis in enumerate(source.axes):
-                line = self.region.lines[number % len(self.region.lines)]
-                values = values.narrow(axis, line.start, line.span)
-            return values
+    def croppings(self) -> list["Sample"]:
+        """Itself if it can be cropped, then with one axis alone: another may be the channels."""
+        axes, mask = self.region.cropped, self.region.mask
+        singly = [Region(mask, kept={*axes} - {axis}) for axis in axes if len(axes) > 1]
+        return [self] * bool(axes) + [replace(self, region=region) for region in singly]
 
-        return self._build(crop)
+    def _crop(self, source: _Input, values: Tensor) -> Tensor:
+        if source.without_padding is not None and 0 in self.region.cropped:
+            return torch.full_like(values, source.without_padding)
+        for number, axis in enumerate(source.axes):
+            line = self.region.lines[number % len(self.region.lines)]
+            values = values.narrow(axis, line.start, line.span)
+        return values
+
+    def unpadded(self) -> dict[str, Any]:
+        return self._build(self._crop)
 
     def refilled(self) -> dict[str, Any]:
-        generator = torch.Generator().manual_seed(self.number)
+        return self._build(
+            lambda source, values: _redraw(source, values, self.number, self.region, True)
+        )
 
-        def refill(source: _Input, values: Tensor) -> Tensor:
-            if (fillers := source.fillers) is None:
-                return values
-            draw = torch.randint(len(fillers), values.shape, generator=generator, device="cpu")
-            draw = draw.to(values.device)
-            draw = (draw + (fillers[draw] == values)) % len(fillers)  # never the old value
-            return values.where(source.included(self.region), fillers[draw])
+    def altered(self, is_cropped: bool) -> dict[str, Any]:
+        """With other values at the included positions."""
 
-        return self._build(refill)
+        def alter(source: _Input, values: Tensor) -> Tensor:
+            if source.name != "position_ids":
+                values = _redraw(source, values, self.number, self.region, False)
+            return self._crop(source, values) if is_cropped else values
+
+        return self._build(alter)
 
     def with_nan(self) -> dict[str, Any]:
         def poison(source: _Input, values: Tensor) -> Tensor:

@@ -2,32 +2,29 @@
 
 import math
 import weakref
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from .._core.dtypes import widest_float
-from .region import Region, take
-from .trace import Call, Observer
+from .region import Reading, Region
+from .trace import Call, Key, Observer
 
-Key = tuple[str, int, str, str]  # module path, call number, role, place in the nested value
 Shapes = dict[Key, torch.Size]
+Rows = Callable[[Key, Tensor], Iterable[Tensor]]  # what may be one sample's part of an activation
 
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_FILL_VALUE_SIZE = 1e4  # from here on, a value is taken for a stand-in for infinity
-
-
-def key_of(call: Call, role: str, place: str) -> Key:
-    return call.path, call.number, role, place
+_FILL_VALUE_SIZE = 9e3  # from here on, a value is taken for a stand-in for infinity
 
 
 def _buffers(call: Call) -> dict[str, Tensor]:
     return dict(call.module.named_buffers(recurse=False)) if call.module.training else {}
 
 
-def _magnitude(tensor: Tensor) -> float:
-    """The largest finite absolute value."""
-    return tensor.abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0.0
+def _has_fractions(tensor: Tensor) -> bool:
+    """Masks, counts, fills and zeros have none, and are not rounded."""
+    return tensor.is_floating_point() and bool(tensor.frac().nan_to_num(0, 0, 0).any())
 
 
 class Recording(Observer):
@@ -48,8 +45,7 @@ class Recording(Observer):
         self._store(call, "output", outputs)
         self._store(call, "buffer", _buffers(call))
         if not call.path:
-            floats = [tensor for tensor in outputs.values() if tensor.is_floating_point()]
-            self.has_telling_output = any(map(_magnitude, floats))
+            self.has_telling_output = any(map(_has_fractions, outputs.values()))
 
     def shapes(self) -> Shapes:
         return {key: tensor.shape for key, tensor in self.tensors.items()}
@@ -61,26 +57,65 @@ class Recording(Observer):
             if source is None or source() is not tensor or not torch.equal(copy, tensor):
                 copy = tensor.clone()
                 self._latest[id(tensor)] = (weakref.ref(tensor), copy)
-                if role != "buffer" and copy.is_floating_point() and copy.numel():
-                    self._expect_rounding(copy)
-            self.tensors[key_of(call, role, place)] = copy
+                if role != "buffer":
+                    self._expect_rounding(torch.view_as_real(copy) if copy.is_complex() else copy)
+            self.tensors[call.key(role, place)] = copy
 
     def _expect_rounding(self, tensor: Tensor) -> None:
+        if not (tensor.is_floating_point() and _has_fractions(tensor.float())):
+            return
         dtype = tensor.dtype
         if dtype == torch.float32 and tensor.is_cuda:  # TF32 has the precision of float16
             dtype = torch.float16
         tolerance = _TOLERANCES.get(dtype, _TOLERANCES[torch.bfloat16])
         self.tolerance = max(self.tolerance, tolerance)
-        sizes = tensor.float().abs()
+        sizes, eps = tensor.float().abs(), torch.finfo(dtype).eps
         typical = sizes.where(sizes < _FILL_VALUE_SIZE, 0).mean().item()
-        self.noise = max(self.noise, typical * max(torch.finfo(dtype).eps, min(tolerance, 1e-4)))
+        # Inputs in large units must not drown a small output.
+        capped = min(typical, 1) * max(eps, min(tolerance, 1e-4))
+        self.noise = max(self.noise, capped, typical * min(4 * eps, 5e-7))
+
+
+class Outline(Observer):
+    """The shapes of the tensors of every call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: Shapes = {}
+
+    def enter(self, call: Call, inputs: dict[str, Tensor]) -> None:
+        self.shapes |= {call.key("input", place): t.shape for place, t in inputs.items()}
+
+    def leave(self, call: Call, outputs: dict[str, Tensor]) -> None:
+        self.shapes |= {call.key("output", place): t.shape for place, t in outputs.items()}
+
+
+class Constants(Observer):
+    """Finds the tensors that are as in a recording although the sample's values are not."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.keys: set[Key] = set()
+        self._recording = recording
+
+    def enter(self, call: Call, inputs: dict[str, Tensor]) -> None:
+        self._look(call, "input", inputs)
+
+    def leave(self, call: Call, outputs: dict[str, Tensor]) -> None:
+        self._look(call, "output", outputs)
+
+    def _look(self, call: Call, role: str, tensors: dict[str, Tensor]) -> None:
+        for place, new in tensors.items():
+            old = self._recording.tensors.get(key := call.key(role, place))
+            if old is not None and torch.equal(old, new):
+                self.keys.add(key)
 
 
 class Comparison(Observer):
     """Sets the errors of each call against a recording, over the valid positions only.
 
     `unpadded` has the shapes of the unpadded run, if there was one. `is_cropped` says that the
-    recording is that run.
+    recording is that run. With `rows`, the run that is compared is a whole batch.
     """
 
     def __init__(
@@ -90,38 +125,53 @@ class Comparison(Observer):
         unpadded: Shapes,
         tolerance: float | None,
         is_cropped: bool = False,
+        rows: Rows = lambda _, tensor: [tensor],
     ) -> None:
         super().__init__()
+        self.readings: dict[Key, Reading] = {}  # those that fit the model's outputs best
         self._recording, self._region, self._unpadded = recording, region, unpadded
-        self._is_cropped = is_cropped
+        self._too_long: set[Key] = set()
+        self._is_cropped, self._rows = is_cropped, rows
         self._tolerance = recording.tolerance if tolerance is None else tolerance
         self._noise = recording.noise * self._tolerance / recording.tolerance
 
     def enter(self, call: Call, inputs: dict[str, Tensor]) -> None:
-        call.input_error = self._worst(call, "input", inputs)
+        self._measure(call, "input", inputs)
 
     def leave(self, call: Call, outputs: dict[str, Tensor]) -> None:
-        call.output_error = self._worst(call, "output", outputs)
-        call.buffer_error = self._worst(call, "buffer", _buffers(call))
+        self._measure(call, "output", outputs)
+        self._measure(call, "buffer", _buffers(call))
 
-    def _worst(self, call: Call, role: str, tensors: dict[str, Tensor]) -> float | None:
-        errors = [self._compare(key_of(call, role, place), new) for place, new in tensors.items()]
-        return max((error for error in errors if error is not None), default=None)
+    def _measure(self, call: Call, role: str, tensors: dict[str, Tensor]) -> None:
+        for place, tensor in tensors.items():
+            key = call.key(role, place)
+            errors = [self._compare(key, row) for row in self._rows(key, tensor)]
+            if known := [error for error in errors if error is not None]:
+                call.errors[key] = min(known)
+                call.has_wrong_length |= role == "output" and key in self._too_long
 
     def _compare(self, key: Key, new: Tensor) -> float | None:
-        old = self._recording.tensors.get(key)
-        if old is None or (old.shape != new.shape and (key[2] == "buffer" or not self._is_cropped)):
+        old, is_buffer = self._recording.tensors.get(key), key.role == "buffer"
+        if old is None or (old.shape != new.shape and (is_buffer or not self._is_cropped)):
             return None
-        if key[2] == "buffer":
+        if is_buffer:
             return self._error(old, new)
-        errors = [
-            self._error(take(old, picks, padded=not self._is_cropped), take(new, picks))
-            for picks in self._region.readings(new.shape, self._unpadded.get(key))
-        ]
-        return min((error for error in errors if error is not None), default=None)
+        best = None
+        for reading in self._region.readings(new.shape, self._unpadded.get(key)):
+            error = self._error(reading.take(old, padded=not self._is_cropped), reading.take(new))
+            if error is not None and (best is None or error < best):
+                best = error
+                if not key.path:
+                    self.readings[key] = reading
+            if error == 0:
+                # The model's own outputs get a closer look, in lengths.py.
+                if self._is_cropped and key.path and (error := reading.surplus(old, new)):
+                    self._too_long.add(key)
+                return error
+        return best
 
     def _error(self, old: Tensor, new: Tensor) -> float | None:
-        """The largest difference relative to the largest old value, or 0 if it is rounding."""
+        """The largest difference relative to its entry's scale, or 0 if it is rounding."""
         if old.is_complex():
             old, new = torch.view_as_real(old), torch.view_as_real(new)
         is_exact = not old.is_floating_point()
@@ -129,21 +179,25 @@ class Comparison(Observer):
         if old.isnan().all():
             return None
         agrees = (old == new) | (old.isnan() & new.isnan())
-        difference = (
-            (old - new).abs().masked_fill(agrees, 0).nan_to_num(math.inf, math.inf).max().item()
-        )
-        scale = _magnitude(old)
-        is_rounding = difference <= self._tolerance * scale or scale + difference <= self._noise
-        if not difference or (is_rounding and not is_exact):
+        if agrees.all():
             return 0.0
-        return difference / (scale or 1)
+        differences = (old - new).abs().masked_fill(agrees, 0).nan_to_num(math.inf, math.inf)
+        sizes = old.abs().nan_to_num(0, 0, 0)
+        error = (differences / sizes.clamp_min(_ordinary_size(sizes, agrees) or 1)).max().item()
+        is_noise = sizes.max() + differences.max() <= self._noise
+        if not sizes.any():
+            return 0.0 if is_noise and not is_exact else error
+        return error if is_exact or not (is_noise or error <= self._tolerance) else 0.0
 
 
-def blame(call: Call) -> list[Call]:
-    """The innermost calls in `call` whose output differs although their inputs agree.
-
-    A difference inside a call whose own output agrees did no harm, and is passed over.
-    """
-    sources = [child for child in call.children if child.output_error and not child.input_error]
-    inner = [culprit for source in sources for culprit in blame(source)]
-    return inner or ([call] if call.output_error else [])
+def _ordinary_size(sizes: Tensor, agrees: Tensor) -> float:
+    """The largest size, but for outliers and fills. Against those, any leak would look small."""
+    largest = sizes.max().item()
+    if largest <= 1:
+        return largest
+    is_fill = (sizes >= _FILL_VALUE_SIZE) | (agrees & (sizes >= 100) & (sizes.frac() == 0))
+    others = sizes[~is_fill & (sizes > 0)]
+    if not len(others) or 30 * others.max() > largest:
+        others = sizes[sizes > 0]
+    upper_median = -others.neg().median().item()
+    return min(largest, max(8 * upper_median, 1))

@@ -1,16 +1,25 @@
 """The experiments that an audit runs on each sample."""
 
-from typing import Any
+import math
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .batch import Sample
-from .compare import Comparison, Recording, Shapes, blame
-from .gradients import GradientFlow
-from .report import Leak, PaddingReport, suggest_fix
-from .state import Randomness
-from .trace import Call, Observer, trace
+from .._nn.normalization import MaskedBatchNorm
+from .batch import Batch, Sample
+from .blame import blame
+from .compare import Comparison, Constants, Outline, Recording, Shapes
+from .gradients import GradientFlow, ParameterGradients, worst_gradient
+from .lengths import find_overclaims
+from .report import Findings
+from .state import Randomness, State
+from .trace import Call, Key, Observer, trace
+
+Inputs = dict[str, Any]
 
 
 class _RandomModules(Observer):
@@ -34,58 +43,115 @@ class _RandomModules(Observer):
             self._state = self._randomness.save()
 
 
+class _Baseline(NamedTuple):
+    """A sample's run, that others are compared with."""
+
+    sample: Sample
+    recording: Recording
+    unpadded: Shapes  # empty if there was no unpadded run
+    is_cropped: bool
+
+    def inputs(self) -> Inputs:
+        return self.sample.unpadded() if self.is_cropped else self.sample.padded()
+
+
 class Probes:
-    """Runs the probes, sample by sample, and collects the report."""
+    """Runs the probes, sample by sample, and collects the findings."""
 
-    def __init__(self, model: nn.Module, randomness: Randomness, tolerance: float | None) -> None:
-        self.report = PaddingReport()
-        self._model, self._randomness, self._tolerance = model, randomness, tolerance
-        self._skipped_probes: set[str] = set()
+    def __init__(self, state: State, batch: Batch, tolerance: float | None) -> None:
+        self.findings = Findings()
+        self._state, self._model, self._batch = state, state.model, batch
+        self._tolerance, self._trace = tolerance, partial(trace, state)
+        self._deep_batch_runs = 0
 
-    def is_repeatable(self, sample: Sample) -> bool:
-        """Whether two runs in the present mode agree."""
-        recording = Recording()
-        trace(self._model, sample.padded(), recording)
-        again = Comparison(recording, sample.region, {}, self._tolerance)
-        return not trace(self._model, sample.padded(), again).output_error
-
-    def run_in_eval_mode(self, sample: Sample) -> None:
+    def run(self, train: bool) -> None:
+        samples = self._batch.samples()
+        padded = [sample for sample in samples if sample.region.has_padding]
+        if not padded:
+            return self.findings.give_up("no sample has both padding and an included position")
         self._model.eval()
-        shapes = self._vary_amount(sample, "amount")
-        if not sample.has_content:
-            self._skip("content", "no input has padding whose content could be changed")
-            return
-        recording = Recording()
-        trace(self._model, sample.padded(), recording)
-        self._compare(sample, sample.refilled(), recording, shapes, "content")
-        if sample.has_floats and "content" in self.report.checked:
-            self._try_nan(sample, recording, shapes)
-            tolerance = recording.tolerance if self._tolerance is None else self._tolerance
-            del recording
-            self._follow_gradients(sample, shapes, tolerance)
+        if not self._is_repeatable(padded[0]):
+            reason = "the model is not repeatable: two runs in eval mode on one input differ"
+            return self.findings.give_up(reason)
+        for sample in padded:
+            self._run_in_eval_mode(sample)
+        if self.findings.report.ok:  # a leak in one sample shows in the batch too
+            self._run_as_a_batch(samples)
+        for sample in padded if train else ():
+            self._run_in_train_mode(sample)
 
-    def run_in_train_mode(self, sample: Sample) -> None:
+    def _record(self, sample: Sample, unpadded: Shapes) -> _Baseline:
+        self._trace(sample.padded(), recording := Recording())
+        return _Baseline(sample, recording, unpadded, False)
+
+    def _record_unpadded(self, sample: Sample, probe: str) -> _Baseline | None:
+        failure = None
+        for cropped in sample.croppings():
+            try:
+                self._trace(cropped.unpadded(), recording := Recording())
+            except Exception as error:
+                failure = failure or error
+            else:
+                if failure:
+                    self.findings.skip("amount along all axes", "the model fails so", failure)
+                return _Baseline(cropped, recording, recording.shapes(), True)
+        if failure and not self.findings.has_skipped("amount"):  # train mode would repeat it
+            what = "amount" if probe == "amount" else "amount in train mode"
+            self.findings.skip(what, f"the model fails on sample {sample.number} unpadded", failure)
+        return None
+
+    def _comparison(self, base: _Baseline, **options: Any) -> Comparison:
+        given = (base.recording, base.sample.region, base.unpadded, self._tolerance)
+        return Comparison(*given, base.is_cropped, **options)
+
+    def _is_repeatable(self, sample: Sample) -> bool:
+        again = self._comparison(self._record(sample, {}))
+        return not self._trace(sample.padded(), again).error("output")
+
+    def _run_in_eval_mode(self, sample: Sample) -> None:
+        shapes: Shapes = {}
+        if base := self._record_unpadded(sample, "amount"):
+            sample, shapes = base.sample, base.unpadded
+            comparison = self._compare(base, sample.padded(), "amount")
+            self._compare_parameter_gradients(base, sample.padded(), comparison)
+        del base  # one recording at a time
+        base = self._record(sample, shapes)
+        if not sample.has_content:
+            return self.findings.skip(
+                "content", "no input has padding whose content could be changed"
+            )
+        comparison = self._compare(base, sample.refilled(), "content")
+        self._compare_parameter_gradients(base, sample.refilled(), comparison)
+        if sample.has_floats and "content" in self.findings.report.checked:
+            try:
+                self._compare(base, sample.with_nan(), "nan")
+            except Exception as error:
+                self.findings.skip("nan", "the model rejects NaN", error)
+            self._follow_gradients(base)
+
+    def _run_in_train_mode(self, sample: Sample) -> None:
         try:
             self._train_without_randomness(sample)
         except Exception as error:
-            self._skip("training", "the model fails on one sample in train mode", error)
-            return
-        if not self.is_repeatable(sample):
-            self._skip("training", "the model is not repeatable in train mode")
-            return
-        shapes = self._vary_amount(sample, "training")
+            reason = "the model fails on one sample in train mode"
+            return self.findings.skip("training", reason, error)
+        if not self._is_repeatable(sample):
+            return self.findings.skip("training", "the model is not repeatable in train mode")
+        shapes: Shapes = {}
+        if base := self._record_unpadded(sample, "training"):
+            sample, shapes = base.sample, base.unpadded
+            self._compare(base, sample.padded(), "training")
+        del base
         if sample.has_content:
-            recording = Recording()
-            trace(self._model, sample.padded(), recording)
-            self._compare(sample, sample.refilled(), recording, shapes, "training")
+            self._compare(self._record(sample, shapes), sample.refilled(), "training")
 
     def _train_without_randomness(self, sample: Sample) -> None:
         """Train mode, except for modules that are random or refuse a single sample in it."""
         self._model.train()
         while True:
-            watcher = _RandomModules(self._randomness)
+            watcher = _RandomModules(self._state.randomness)
             try:
-                trace(self._model, sample.padded(), watcher)
+                self._trace(sample.padded(), watcher)
             except Exception:
                 # Such as batch norm after pooling, which has no padding left to count.
                 if not watcher.running[-1].module.training:
@@ -96,77 +162,142 @@ class Probes:
             for module in watcher.found:
                 module.training = False
 
-    def _vary_amount(self, sample: Sample, probe: str) -> Shapes:
-        """Compare with the unpadded sample, and return the shapes of its activations."""
-        if not sample.region.can_crop:
-            return {}
-        recording = Recording()
-        try:
-            trace(self._model, sample.unpadded(), recording)
-        except Exception as error:
-            if "amount" not in self._skipped_probes:  # or train mode would only repeat it
-                what = "amount" if probe == "amount" else "amount in train mode"
-                self._skip(what, f"the model fails on sample {sample.number} unpadded", error)
-            return {}
-        shapes = recording.shapes()
-        self._compare(sample, sample.padded(), recording, shapes, probe, is_cropped=True)
-        return shapes
+    def _compare(self, base: _Baseline, inputs: Inputs, probe: str) -> Comparison:
+        root = self._trace(inputs, comparison := self._comparison(base))
+        if root.error("output") is None:
+            self.findings.skip(probe, "the model's output has no tensor to compare, or only NaN")
+            return comparison
+        for key, output in root.outputs.items():
+            if key not in root.errors and output.numel() and not output.isnan().all():
+                self.findings.skip(f"output {key.place}", "its valid positions could not be found")
+        if base.is_cropped and not root.error("output"):
+            self._check_lengths(base, root, comparison)
+        found = [(call, call.error("output")) for call in self._culprits(base, root)]
+        found += [(call, call.error("buffer")) for call in root.walk() if not call.error("input")]
+        self.findings.note(base.sample.number, probe, found)
+        return comparison
 
-    def _try_nan(self, sample: Sample, recording: Recording, shapes: Shapes) -> None:
-        try:
-            self._compare(sample, sample.with_nan(), recording, shapes, "nan")
-        except Exception as error:
-            self._skip("nan", "the model rejects NaN", error)
-
-    def _compare(
-        self,
-        sample: Sample,
-        inputs: dict[str, Any],
-        recording: Recording,
-        shapes: Shapes,
-        probe: str,
-        is_cropped: bool = False,
-    ) -> None:
-        comparison = Comparison(recording, sample.region, shapes, self._tolerance, is_cropped)
-        root = trace(self._model, inputs, comparison)
-        if root.output_error is None:
-            self._skip(probe, "the model's output has no tensor to compare, or only NaN")
-            return
+    def _culprits(self, base: _Baseline, root: Call) -> list[Call]:
         # Labels, or the zeros of an untrained head, can hide a leak, so then look inside anyway.
-        culprits = blame(root) if root.output_error or not recording.has_telling_output else []
-        found = [(call, call.output_error) for call in culprits]
-        found += [(c, c.buffer_error) for c in root.walk() if c.buffer_error and not c.input_error]
-        self._note(sample, probe, found)
+        if base.recording.has_telling_output and not root.error("output"):
+            return []
+        constants = Constants(base.recording)
+        if base.sample.has_content and any(call.error("output") for call in root.walk()):
+            with suppress(Exception):  # the blame is less sharp without them, and no more
+                self._trace(base.sample.altered(base.is_cropped), constants)
+        return blame(root, constants.keys)
 
-    def _follow_gradients(self, sample: Sample, shapes: Shapes, tolerance: float) -> None:
-        def run(is_deep: bool) -> Call:
-            flow = GradientFlow(sample.region, shapes, tolerance, is_deep)
-            with torch.enable_grad():
-                return trace(self._model, sample.with_gradients(), flow)
-
-        try:
-            error = run(is_deep=False).output_error
-            # A leak in the values takes gradients with it, and is already laid to its module.
-            culprits = blame(run(is_deep=True))[:1] if error and not self.report.leaks else []
-        except RuntimeError as failure:
-            self._skip("gradient", "torch.autograd.grad fails on the model", failure)
+    def _check_lengths(self, base: _Baseline, root: Call, comparison: Comparison) -> None:
+        given = int(base.sample.region.lines[0].included.sum())
+        errors = find_overclaims(base.recording.tensors, root.outputs, comparison.readings, given)
+        if not errors:
             return
+        # Labels may look like a mask or a length by chance, but they depend on the parameters.
+        others = root.outputs
+        with suppress(Exception), self._state.with_nan_parameters():
+            others = self._trace(base.sample.padded(), Observer()).outputs
+        for key, error in errors.items():
+            if key in others and torch.equal(others[key], root.outputs[key]):
+                root.errors[key], root.has_wrong_length = error, True
+
+    def _run_as_a_batch(self, samples: list[Sample]) -> None:
+        if self._batch.size == 1:
+            return self.findings.skip("batch", "the batch has one sample")
+        batches = [
+            self._batch.whole(is_refilled) for is_refilled in {False, samples[0].has_content}
+        ]
+        try:
+            outputs = [self._trace(inputs, Observer()).outputs for inputs in batches]
+        except Exception as error:
+            return self.findings.skip("batch", "the model fails on the whole batch", error)
+        for sample in samples:
+            base = self._record_unpadded(sample, "amount") or self._record(sample, {})
+            self._trace(sample.padded(), padded := Outline())
+            for inputs, found in zip(batches, outputs, strict=True):
+                self._compare_with_batch(base, padded.shapes, inputs, found)
+                if self.findings.report.leaks or self.findings.has_skipped("batch"):
+                    return
+
+    def _compare_with_batch(
+        self, base: _Baseline, padded: Shapes, inputs: Inputs, found: dict[Key, Tensor]
+    ) -> None:
+        """`found` are the batch's outputs. It runs again only to look inside."""
+        rows = partial(self._batch.rows, base.sample.number, padded)
+        root = Call("", self._model, 0)
+        outputs = {key.place: output for key, output in found.items()}
+        self._comparison(base, rows=rows).leave(root, outputs)
+        is_telling = root.error("output") is not None and base.recording.has_telling_output
+        if root.error("output") or (not is_telling and self._deep_batch_runs < 8):
+            self._deep_batch_runs += 1
+            root = self._trace(inputs, self._comparison(base, rows=rows))
+        if root.error("output") is None:  # such as a loss: the last layer's output stands in
+            inner = [error for c in root.children if (error := c.error("output")) is not None]
+            if not inner:
+                if "batch" not in self.findings.report.checked:
+                    self.findings.skip("batch", "no output has a row for each sample")
+                return
+            root.errors[root.key("output", "")] = inner[-1]
+        culprits = self._culprits(base, root)
+        if shared := [call for call in culprits if _uses_batch_statistics(call.module)]:
+            reason = f"{shared[0].path or 'the model'} normalises by the batch even in eval mode"
+            return self.findings.skip("batch", reason)
+        self.findings.note(base.sample.number, "batch", [(c, c.error("output")) for c in culprits])
+
+    def _rounding(self, base: _Baseline) -> float:
+        return base.recording.tolerance if self._tolerance is None else self._tolerance
+
+    def _flow(self, base: _Baseline, is_deep: bool) -> Call:
+        flow = GradientFlow(base.sample.region, base.unpadded, self._rounding(base), is_deep)
+        with torch.enable_grad():
+            return self._trace(base.sample.with_gradients(), flow)
+
+    def _follow_gradients(self, base: _Baseline) -> None:
+        try:
+            error = self._flow(base, is_deep=False).error("output")
+            # A leak in the values takes gradients with it, and is already laid to its module.
+            is_new = error and not self.findings.report.leaks
+            culprits = blame(self._flow(base, is_deep=True))[:1] if is_new else []
+        except RuntimeError as failure:
+            return self.findings.skip("gradient", "torch.autograd.grad fails on the model", failure)
         if error is not None:
-            self._note(sample, "gradient", [(call, call.output_error) for call in culprits])
+            found = [(call, call.error("output")) for call in culprits]
+            self.findings.note(base.sample.number, "gradient", found)
 
-    def _note(self, sample: Sample, probe: str, found: list[tuple[Call, float | None]]) -> None:
-        if probe not in self.report.checked:
-            self.report.checked.append(probe)
-        leaks = self.report.nan_leaks if probe == "nan" else self.report.leaks
-        for call, error in found:
-            if error and all(leak.module != call.path for leak in leaks):
-                kind, fix = type(call.module).__name__, suggest_fix(call.module, probe)
-                leaks.append(Leak(call.path, kind, probe, error, sample.number, fix))
-
-    def _skip(self, probe: str, reason: str, error: Exception | None = None) -> None:
-        if probe not in self._skipped_probes:
-            self._skipped_probes.add(probe)
-            cause = (
-                f" ({type(error).__name__}: {str(error).partition(chr(10))[0]})" if error else ""
+    def _compare_parameter_gradients(
+        self, base: _Baseline, inputs: Inputs, comparison: Comparison
+    ) -> None:
+        if self.findings.report.leaks or not any(p.requires_grad for p in self._model.parameters()):
+            return
+        wanted = ParameterGradients(comparison.readings, is_padded=not base.is_cropped)
+        found = ParameterGradients(comparison.readings, is_padded=True)
+        try:
+            with torch.enable_grad():
+                self._trace(base.inputs(), wanted), self._trace(inputs, found)
+            worst = worst_gradient(wanted.grads, found.grads, self._rounding(base))
+            root = worst and self._flow(base, is_deep=True)
+        except RuntimeError as failure:
+            return self.findings.skip(
+                "parameters", "torch.autograd.grad fails on the model", failure
             )
-            self.report.skipped.append(f"{probe}, since {reason}{cause}.")
+        if not (worst and root):
+            if wanted.grads:
+                self.findings.note(base.sample.number, "parameters", [])
+            return
+        name, error = worst
+        for call in root.walk():  # a finite stray gradient cannot explain a NaN
+            if error == math.inf and call.error("output") != math.inf:
+                call.errors.clear()
+        root.errors[root.key("output", "")] = error
+        # Where padded inputs get a gradient too, that is the plainer finding.
+        is_stray = error < math.inf and base.sample.has_floats
+        if is_stray:
+            self._follow_gradients(base)
+        if not self.findings.report.leaks:
+            culprit = (blame(root)[0], error)
+            self.findings.note(base.sample.number, "parameters", [culprit], parameter=name)
+
+
+def _uses_batch_statistics(module: nn.Module) -> bool:
+    parts: Collection[nn.Module] = list(module) if isinstance(module, nn.Sequential) else [module]
+    kinds = (MaskedBatchNorm, nn.modules.batchnorm._BatchNorm)
+    return any(isinstance(part, kinds) and part.running_mean is None for part in parts)

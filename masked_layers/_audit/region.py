@@ -1,6 +1,6 @@
 """Which positions of an activation are valid, worked out from shapes alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,35 +16,73 @@ class Pick(NamedTuple):
     unpadded: Tensor
 
 
-def take(tensor: Tensor, picks: Sequence[Pick], padded: bool = True) -> Tensor:
-    """The valid part of an activation."""
-    for pick in picks:
-        positions = pick.padded if padded else pick.unpadded
-        tensor = tensor.index_select(pick.axis, positions.to(tensor.device))
-    return tensor
+class Reading(NamedTuple):
+    """One way to find an activation's valid part."""
+
+    picks: Sequence[Pick]
+    entries: Tensor | None = None  # those of the picked that are valid, if the mask has gaps
+
+    def take(self, tensor: Tensor, padded: bool = True) -> Tensor:
+        for pick in self.picks:
+            positions = pick.padded if padded else pick.unpadded
+            tensor = tensor.index_select(pick.axis, positions.to(tensor.device))
+        return tensor if self.entries is None else tensor[self.entries.expand(tensor.shape)]
+
+    def mark(self, like: Tensor) -> Tensor:
+        """True at the valid positions."""
+        numbers = torch.arange(like.numel(), device=like.device).view(like.shape)
+        marks = torch.zeros(like.numel(), dtype=torch.bool, device=like.device)
+        return marks.index_fill(0, self.take(numbers).flatten(), True).view(like.shape)
+
+    def surplus(self, unpadded: Tensor, padded: Tensor) -> float:
+        """If the tensor looks like a mask, the share by which it includes too much when padded."""
+        valid = self.take(unpadded, padded=False)
+        if (
+            not self.picks
+            or valid.is_complex()
+            or (value := valid.flatten()[0].item()) not in (0, 1)
+        ):
+            return 0.0
+        others = padded[padded != value]
+        if (valid != value).any() or (others != others[:1]).any():
+            return 0.0
+        if padded.is_floating_point() and ((others != 1 - value) & (others > -9e3)).any():
+            return 0.0
+        shares = [0.0]
+        for pick in self.picks:
+            across = Reading([other for other in self.picks if other is not pick])
+            old, new = across.take(unpadded, False) == value, across.take(padded) == value
+            # A constant is a mask only if it is plainly one. Along queries, a key mask is constant.
+            is_plain = value == 1 and len(self.picks) == 1 and not padded.is_floating_point()
+            if is_plain or not new.all():
+                shares.append(abs(int(new.sum()) / int(old.sum()) - 1))
+        return max(shares)
 
 
 class Line:
     """One sample's mask along one of its axes."""
 
-    def __init__(self, included: Tensor) -> None:
+    def __init__(self, included: Tensor, is_cropped: bool) -> None:
         self.included = included
         positions = included.nonzero()
-        self.length, self.start = len(included), int(positions[0])
-        self.span = int(positions[-1]) + 1 - self.start
+        self.length, self.start = len(included), int(positions[0]) if is_cropped else 0
+        self.span = int(positions[-1]) + 1 - self.start if is_cropped else self.length
 
     def pick(self, axis: int, size: int, unpadded_size: int, extras: str) -> Pick:
         """Line up an axis that has `size` with this padding and `unpadded_size` without.
 
-        `extras` says where any positions that the model has added stand, such as a class token.
+        `extras` says where any positions that the model has added stand: a class token in "front"
+        or at the "back", or those of a table of relative positions on both sides of its "centre".
         """
         inside = self.included[self.start : self.start + self.span]
         offset = round(self.start * (size - unpadded_size) / max(self.length - self.span, 1))
         if size == unpadded_size:  # nothing was cropped
             inside, offset = self.included, 0
+        elif extras == "centre" and size % 2 and unpadded_size % 2:
+            inside, offset = inside.new_ones(1), (size - unpadded_size) // 2
         padded = torch.arange(unpadded_size, device="cpu") + offset
         added = size - self.length
-        if extras and added > 0 and unpadded_size - len(inside) == added:
+        if extras in ("front", "back") and added > 0 and unpadded_size - len(inside) == added:
             extra = inside.new_ones(added)
             inside = torch.cat([extra, inside] if extras == "front" else [inside, extra])
             if extras == "front":
@@ -57,19 +95,35 @@ class Line:
 
 
 class Region:
-    """One sample's included positions: a line for each padded axis of the mask."""
+    """One sample's included entries, and a line for each axis of its mask.
 
-    def __init__(self, mask: Tensor) -> None:
+    The unpadded run cuts the excluded ends off each axis, except those that are `kept`.
+    """
+
+    def __init__(self, mask: Tensor, kept: Collection[int] = ()) -> None:
+        self.mask = mask
         self.lines = [
-            Line(mask.movedim(axis, 0).reshape(size, -1).any(1).cpu())
+            Line(mask.movedim(axis, 0).reshape(size, -1).any(1), axis not in kept)
             for axis, size in enumerate(mask.shape)
         ]
-        self.has_padding = not all(line.included.all() for line in self.lines)
-        self.can_crop = any(line.span < line.length for line in self.lines)
+        self.has_padding = not mask.all()
+        self.cropped = [axis for axis, line in enumerate(self.lines) if line.span < line.length]
+        counts = torch.stack([line.included.sum() for line in self.lines])
+        self._has_gaps = mask.sum() < counts.prod()  # which are no whole rows or columns
+
+    def spread(self, axes: Sequence[int], rank: int) -> Tensor:
+        """The mask in a tensor of that rank, whose `axes` cycle through the mask's."""
+        result = self.mask.new_ones([1] * rank)
+        for start in range(0, len(axes), self.mask.ndim):
+            own, mask = axes[start : start + self.mask.ndim], self.mask
+            mask = mask.reshape(*mask.shape[: len(own)], -1).any(-1)
+            mask = mask.view(*mask.shape, *[1] * (rank - len(own)))
+            result = result & mask.movedim(tuple(range(len(own))), tuple(own))
+        return result
 
     def readings(
-        self, shape: Sequence[int], unpadded: Sequence[int] | None
-    ) -> Iterator[list[Pick]]:
+        self, shape: Sequence[int], unpadded: Sequence[int] | None, is_tentative: bool = True
+    ) -> Iterator[Reading]:
         """The plausible ways to find an activation's valid part. It agrees if one of them does."""
         if 0 in shape:
             return
@@ -80,13 +134,24 @@ class Region:
             return
         for lines in self._assign_lines(shape, unpadded):
             has_extras = any(shape[axis] > line.length for axis, line in lines.items())
-            for extras in ("", "front", "back") if has_extras else ("",):
+            may_be_table = is_tentative and len(lines) == 1 and unpadded is not None
+            for extras in ["", *["front", "back"] * has_extras, *["centre"] * may_be_table]:
                 picks = [
                     line.pick(axis, shape[axis], (unpadded or shape)[axis], extras)
                     for axis, line in lines.items()
                 ]
                 if all(len(pick.padded) for pick in picks):
-                    yield picks
+                    yield Reading(picks, self._entries(shape, lines, picks))
+
+    def _entries(
+        self, shape: Sequence[int], lines: dict[int, Line], picks: Sequence[Pick]
+    ) -> Tensor | None:
+        """An activation that has all of the mask's axes may hold anything in its gaps."""
+        axes = {id(line): axis for axis, line in lines.items() if shape[axis] == line.length}
+        if not self._has_gaps or len(axes) < len(self.lines):
+            return None
+        entries = self.spread([axes[id(line)] for line in self.lines], len(shape))
+        return Reading([pick for pick in picks if pick.axis in axes.values()]).take(entries)
 
     def _assign_lines(
         self, shape: Sequence[int], unpadded: Sequence[int] | None
@@ -96,7 +161,11 @@ class Region:
         for axis, size in enumerate(shape):
             if unpadded is not None and unpadded[axis] != size:
                 ratio = unpadded[axis] / size
-                lines[axis] = min(self.lines, key=lambda line: abs(line.span / line.length - ratio))
+                cropped = [self.lines[number] for number in self.cropped] or self.lines
+                lines[axis] = min(
+                    cropped,
+                    key=lambda line: (abs(line.span / line.length - ratio), line in lines.values()),
+                )
                 continue
             same_size = [
                 line

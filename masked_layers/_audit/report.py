@@ -1,46 +1,20 @@
 """What an audit found, and how it reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from torch import nn
+from .advice import suggest_fix
+from .trace import Call
 
 _PROBES = {
     "amount": "its output changes with the amount of padding",
     "content": "its output changes with what the padding holds",
-    "training": "in train mode it depends on the padding",
-    "gradient": "gradients pass through it to padded inputs",
+    "batch": "its output in the batch is not that of the sample alone",
     "nan": "NaN in the padding reaches its output",
+    "gradient": "gradients pass through it to padded inputs",
+    "parameters": "through it, the padding changes a parameter's gradient",
+    "training": "in train mode it depends on the padding",
 }
-
-# Keyed by a part of the name of the module's class or of a torch.nn base class.
-_FIXES = {
-    "BatchNorm": "Use MaskedBatchNorm, which loads the same state dict.",
-    "GroupNorm": "Use MaskedGroupNorm, which loads the same state dict.",
-    "InstanceNorm": "Use MaskedInstanceNorm, which loads the same state dict.",
-    "LayerNorm": "It normalises over positions. Use masked_standardize or MaskedGroupNorm.",
-    "Conv": "Its window reaches the padding. Zero its input with fill_padding, and pad with zeros.",
-    "Pool": "Use masked_pool, or masked_reduce for windows.",
-    "RNN": "Pack its input with nn.utils.rnn.pack_padded_sequence.",
-    "Attention": "Pass it the padding mask, or use masked_softmax on its scores.",
-    "Transformer": "Pass it the padding mask. torch's own layers want ~mask.",
-    "Softmax": "Use masked_softmax.",
-}
-_OWN_CODE = (
-    "Look in its own forward for a reduction, softmax, index or position number that ignores "
-    "the mask. See masked_pool, masked_mean and masked_softmax."
-)
-_NAN_FIX = "Select instead of multiplying by the mask: clean the inputs with fill_padding."
-
-
-def suggest_fix(module: nn.Module, probe: str) -> str:
-    """The likeliest fix for a leak in `module`."""
-    if probe == "nan":
-        return _NAN_FIX
-    bases = [base for base in type(module).__mro__ if base.__module__.startswith("torch.nn.")]
-    names = " ".join(base.__name__ for base in bases)
-    if "Attention" in type(module).__name__:
-        names += " Attention"
-    return next((fix for kind, fix in _FIXES.items() if kind in names), _OWN_CODE)
 
 
 @dataclass(frozen=True)
@@ -69,8 +43,8 @@ class PaddingReport:
     Attributes:
         ok: Whether something was checked and nothing leaks. It is also the report's truth value.
         leaks: Each has `module` (the path in `named_modules()`, "" for the model itself),
-            `module_type`, `probe`, `error` (relative to the largest valid value), `sample` and
-            `fix`. The probes are "amount", "content", "training" and "gradient".
+            `module_type`, `probe`, `error` (relative to the valid values), `sample` and `fix`.
+            The probes are "amount", "content", "batch", "gradient", "parameters" and "training".
         nan_leaks: The weaker finding: modules that only NaN padding disturbs. `ok` ignores them.
         checked: The probes that ran.
         skipped: What could not be checked, and why.
@@ -103,3 +77,43 @@ class PaddingReport:
             lines += ["Weaker finding, with NaN padding only:"]
             lines += [f"  {leak}" for leak in self.nan_leaks]
         return "\n".join(lines + [f"Not checked: {reason}" for reason in self.skipped])
+
+
+class Findings:
+    """Collects a report, with each module and each skipped probe named once."""
+
+    def __init__(self) -> None:
+        self.report = PaddingReport()
+        self._skipped: set[str] = set()
+        self._has_wrong_length = False
+
+    def note(
+        self,
+        sample: int,
+        probe: str,
+        found: Iterable[tuple[Call, float | None]],
+        parameter: str = "",
+    ) -> None:
+        self.report.checked = [name for name in _PROBES if name in (*self.report.checked, probe)]
+        leaks = self.report.nan_leaks if probe == "nan" else self.report.leaks
+        # Whatever is given a wrong mask seems to leak.
+        for call, error in [] if self._has_wrong_length else found:
+            if error and all(leak.module != call.path for leak in leaks):
+                self._has_wrong_length |= call.has_wrong_length
+                fix = suggest_fix(call.module, probe, call.has_wrong_length)
+                fix += f" The gradient is that of {parameter}." * bool(parameter)
+                leaks.append(Leak(call.path, type(call.module).__name__, probe, error, sample, fix))
+
+    def skip(self, probe: str, reason: str, error: Exception | None = None) -> None:
+        if probe not in self._skipped:
+            self._skipped.add(probe)
+            cause = (
+                f" ({type(error).__name__}: {str(error).partition(chr(10))[0]})" if error else ""
+            )
+            self.report.skipped.append(f"{probe}, since {reason}{cause}.")
+
+    def has_skipped(self, probe: str) -> bool:
+        return probe in self._skipped
+
+    def give_up(self, reason: str) -> None:
+        self.report.skipped.append(f"{reason}.")

@@ -3,15 +3,18 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .state import scratch_state
+from .._stock.sequential import masked_by_rule
+from .._stock.tracker import watched_by
+from .state import State
 
 
 def find_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
@@ -25,6 +28,8 @@ def find_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
         items = enumerate(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         items = [(part.name, getattr(value, part.name, None)) for part in dataclasses.fields(value)]
+    elif isinstance(value, (SimpleNamespace, torch.distributions.Distribution)):
+        items = vars(value).items()
     return {
         where: tensor
         for key, item in items
@@ -32,17 +37,33 @@ def find_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
     }
 
 
+class Key(NamedTuple):
+    """Names one tensor of a forward pass."""
+
+    path: str
+    number: int  # earlier calls of the same module
+    role: str  # "input", "output" or "buffer"
+    place: str  # in the nested value
+
+
 @dataclasses.dataclass
 class Call:
-    """One call of a module. The errors are relative, 0 within rounding, and None if unknown."""
+    """One call of a module. Its errors are relative, and 0 within rounding."""
 
     path: str
     module: nn.Module
-    number: int  # earlier calls of the same module
+    number: int
     children: list["Call"] = dataclasses.field(default_factory=list)
-    input_error: float | None = None
-    output_error: float | None = None
-    buffer_error: float | None = None
+    errors: dict[Key, float] = dataclasses.field(default_factory=dict)
+    outputs: dict[Key, Tensor] = dataclasses.field(default_factory=dict)  # the model's only
+    has_wrong_length: bool = False
+
+    def key(self, role: str, place: str) -> Key:
+        return Key(self.path, self.number, role, place)
+
+    def error(self, role: str) -> float | None:
+        """The worst error, or None if nothing could be compared."""
+        return max((error for key, error in self.errors.items() if key.role == role), default=None)
 
     def walk(self) -> Iterator["Call"]:
         """This call and all inside it, in the order that they return."""
@@ -58,6 +79,15 @@ class Observer:
         self.running: list[Call] = []  # after an exception, the calls that it interrupted
         self.is_paused = False
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a backward pass, in which activation checkpointing calls modules again."""
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
     def enter(self, call: Call, inputs: dict[str, Tensor]) -> None:
         """A call begins."""
 
@@ -65,10 +95,10 @@ class Observer:
         """A call has returned."""
 
 
-def trace(model: nn.Module, inputs: Mapping[str, Any], observer: Observer) -> Call:
+def trace(state: State, inputs: Mapping[str, Any], observer: Observer) -> Call:
     """Run `model(**inputs)` on scratch state and copies of the inputs."""
     numbers: Counter[str] = Counter()
-    running = observer.running
+    model, running = state.model, observer.running
 
     def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not observer.is_paused:
@@ -76,24 +106,29 @@ def trace(model: nn.Module, inputs: Mapping[str, Any], observer: Observer) -> Ca
             numbers[path] += 1
             running[-1].children.append(call)
             running.append(call)
-            observer.enter(call, find_tensors((args, kwargs)))
+            with watched_by(None):  # or mask_model would mask the observer's own work
+                observer.enter(call, find_tensors((args, kwargs)))
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         if not observer.is_paused:
             while running[-1].module is not module:  # the model caught a child's exception
                 running.pop()
-            observer.leave(running[-1], find_tensors(output))
+            with watched_by(None):
+                observer.leave(running[-1], find_tensors(output))
             running.pop()
 
     inputs = tree_map_only(Tensor, torch.clone, dict(inputs))
     root = Call("", model, 0)
-    with scratch_state(model), ExitStack() as hooks:
+    unhooked = {model, *masked_by_rule(model)}  # a hook would change how these are run
+    with state.scratch(), ExitStack() as hooks:
         for path, module in model.named_modules():
-            if module is not model and not isinstance(module, torch.jit.ScriptModule):
+            if module not in unhooked and not isinstance(module, torch.jit.ScriptModule):
                 hook = partial(enter, path)
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave))
         running.append(root)
         observer.enter(root, find_tensors(inputs))
-        observer.leave(root, find_tensors(model(**inputs)))
+        outputs = find_tensors(model(**inputs))
+        observer.leave(root, outputs)
+        root.outputs = {root.key("output", p): t.detach().clone() for p, t in outputs.items()}
     return root

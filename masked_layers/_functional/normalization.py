@@ -1,21 +1,33 @@
-"""What the norm layers need beyond the primitives: their layout, and given statistics."""
+"""Batch, instance and group norm, for our layers and torch's. A mask here has `x`'s rank."""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.alignment import check_device, fits
-from .._core.checks import Axes, check_tensor, check_values
-from .._core.collectives import ProcessGroup, sum_over_ranks
+from .._core.checks import check_tensor, check_values
+from .._core.collectives import ProcessGroup, sum_over_ranks, world_size
 from .._core.dtypes import cast, work_dtype
 from .._core.slices import Slices
 from .._kernels import dispatch
 from .._kernels.reference import inverse_std
+from .reductions import masked_mean
 
-Affine = tuple[Tensor | None, Tensor | None]  # weight and bias, over x's leading axes
+Affine = tuple[Tensor | None, Tensor | None]  # weight and bias, [C]
+Running = tuple[Tensor, Tensor]  # mean and variance, [C]
+
+
+class Statistics(NamedTuple):
+    """A batch's constants, for each channel."""
+
+    is_usable: Tensor  # whether there were two entries or more
+    mean: Tensor
+    variance: Tensor  # unbiased
 
 
 def align_channels_first(x: Tensor, mask: Tensor, channels: int, min_rank: int) -> Tensor:
-    """Check `x` `[N, C, *]` and its mask `[N, *]`, and return the mask as `[N, 1, *]`."""
+    """Check `x` `[N, C, *]` and its mask `[N, *]` or `[N, C, *]`, and return it as the second."""
     check_values("x", x, min_rank)
     if x.shape[1] != channels:
         raise ValueError(
@@ -25,50 +37,112 @@ def align_channels_first(x: Tensor, mask: Tensor, channels: int, min_rank: int) 
     check_tensor("mask", mask)
     check_device("mask", mask, x)
     wanted = (x.shape[0], *x.shape[2:])
-    if not fits(mask.shape, wanted):
+    if fits(mask.shape, wanted):
+        return mask.unsqueeze(1)
+    if not fits(mask.shape, x.shape):
         raise ValueError(
-            f"mask must be [N, *] = {list(wanted)} for x of shape {list(x.shape)}, got "
-            f"{list(mask.shape)}. It has no channel axis, and its other axes may have size 1."
+            f"mask must be [N, *] = {list(wanted)}, or have x's shape {list(x.shape)}, got "
+            f"{list(mask.shape)}. An axis may have size 1."
         )
-    return mask.unsqueeze(1)
+    return mask
 
 
-def normalise(x: Tensor, mask: Tensor, axes: Axes, eps: float, affine: Affine) -> Tensor:
-    """Normalise each slice by its own statistics."""
-    return dispatch.normalise(x, mask, None, *affine, Slices(axes, True), 0, eps, True, False)
+def _over_channels(affine: Affine, *channels: int) -> list[Tensor | None]:
+    return [None if part is None else part.view(1, *channels) for part in affine]
 
 
-def normalise_and_report(
-    x: Tensor, mask: Tensor, axes: Axes, eps: float, affine: Affine
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The same, with each slice's count, mean and uncorrected variance as constants."""
-    return dispatch.normalise(x, mask, None, *affine, Slices(axes, True), 0, eps, True, True)
+def _normalise(
+    x: Tensor, mask: Tensor, first: tuple[int, ...], affine: Any, eps: float, report: bool
+) -> Any:
+    slices = Slices((*first, *range(2, x.ndim)), True)
+    return dispatch.normalise(x, mask, None, *affine, slices, 0, eps, True, report)
 
 
-def normalise_over_ranks(
-    x: Tensor, mask: Tensor, axes: Axes, eps: float, affine: Affine, group: ProcessGroup
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The same, by the statistics of all ranks, each weighed by its count."""
-    over = (x, mask, None, None, Slices(axes), work_dtype(x))
+def _unbiased(count: Tensor, mean: Tensor, variance: Tensor) -> Statistics:
+    return Statistics(count > 1, mean, variance * count / (count - 1).clamp_min(1))
+
+
+def normalise_by(x: Tensor, mask: Tensor, running: Running, affine: Affine, eps: float) -> Tensor:
+    """Normalise by given statistics."""
+    (weight, bias), (mean, variance), work = _over_channels(affine, -1), running, work_dtype(x)
+    scale = inverse_std(cast(variance, work), eps).unsqueeze(0)
+    scale = scale if weight is None else scale * weight
+    return dispatch.affine(x, mask, cast(mean, work).unsqueeze(0), scale, bias)
+
+
+def track(running: Running, batch: Statistics, rate: Tensor | float) -> None:
+    """Move the running statistics toward a batch's."""
+    for old, new in zip(running, batch[1:], strict=True):
+        moved = cast(old, new.dtype).lerp(new.flatten(), rate)
+        old.copy_(torch.where(batch.is_usable.flatten(), moved, old))
+
+
+def batch_norm(x: Tensor, mask: Tensor, affine: Affine, eps: float) -> tuple[Tensor, Statistics]:
+    result, *statistics = _normalise(x, mask, (0,), _over_channels(affine, -1), eps, True)
+    return result, _unbiased(*statistics)
+
+
+def _batch_norm_over_ranks(
+    x: Tensor, mask: Tensor, affine: Affine, eps: float, group: ProcessGroup
+) -> tuple[Tensor, Statistics]:
+    """By the statistics of all ranks, each weighed by its count."""
+    over = (x, mask, None, None, Slices((0, *range(2, x.ndim))), work_dtype(x))
     own_count = dispatch.total_weight(x.detach(), *over[1:])
-    own_mean, own_variance = (
-        dispatch.weighted_sum(*over, True, 0),
-        dispatch.variance(*over, 0, False),
-    )
+    own_mean = dispatch.weighted_sum(*over, True, 0)
+    own_variance = dispatch.variance(*over, 0, False)
     total, count = sum_over_ranks(torch.stack([own_mean * own_count, own_count]), group)
     count = count.detach()
     mean = total / count.clamp_min(1)
     squares = (own_variance + (own_mean - mean).square()) * own_count
     variance = sum_over_ranks(squares, group) / count.clamp_min(1)
-    result = normalise_by(x, mask, mean, variance, eps, affine)
-    return result, count, mean.detach(), variance.detach()
+    result = normalise_by(x, mask, (mean, variance), affine, eps)
+    return result, _unbiased(count, mean.detach(), variance.detach())
 
 
-def normalise_by(
-    x: Tensor, mask: Tensor, mean: Tensor, variance: Tensor, eps: float, affine: Affine
+def batch_norm_of(layer: Any, x: Tensor, mask: Tensor, is_synced: bool) -> Tensor:
+    """The forward of a layer with the attributes of torch's batch norms."""
+    affine, running = (layer.weight, layer.bias), (layer.running_mean, layer.running_var)
+    if not layer.training and layer.running_mean is not None:
+        return normalise_by(x, mask, running, affine, layer.eps)
+    if layer.training and is_synced and world_size(layer.process_group) > 1:
+        result, batch = _batch_norm_over_ranks(x, mask, affine, layer.eps, layer.process_group)
+    else:
+        result, batch = batch_norm(x, mask, affine, layer.eps)
+    if layer.training and layer.track_running_stats:
+        layer.num_batches_tracked.add_(batch.is_usable.any())
+        rate = layer.momentum
+        if rate is None:
+            rate = 1 / layer.num_batches_tracked.to(batch.mean.dtype).clamp_min(1)
+        track(running, batch, rate)
+    return result
+
+
+def instance_norm(
+    x: Tensor, mask: Tensor, affine: Affine, eps: float, running: Running | None, momentum: Any
 ) -> Tensor:
-    """Normalise by given statistics `[C]`."""
-    (weight, bias), work = affine, work_dtype(x)
-    scale = inverse_std(cast(variance, work), eps).unsqueeze(0)
-    scale = scale if weight is None else scale * weight
-    return dispatch.affine(x, mask, cast(mean, work).unsqueeze(0), scale, bias)
+    """By each sample's statistics. Running ones move toward their mean over the usable samples."""
+    if running is None or not momentum:  # torch reads None as 0 here
+        return _normalise(x, mask, (), _over_channels(affine, -1), eps, False)
+    result, *statistics = _normalise(x, mask, (), _over_channels(affine, -1), eps, True)
+    is_usable, *each = _unbiased(*statistics)
+    means = [masked_mean(part, is_usable, 0, eps=0) for part in each]
+    track(running, Statistics(is_usable.any(0), *means), momentum)
+    return result
+
+
+def instance_norm_of(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
+    """The forward of a layer with the attributes of torch's instance norms."""
+    affine = (layer.weight, layer.bias)
+    running = (layer.running_mean, layer.running_var) if layer.track_running_stats else None
+    if running is not None and not layer.training:
+        return normalise_by(x, mask, running, affine, layer.eps)
+    return instance_norm(x, mask, affine, layer.eps, running, layer.momentum)
+
+
+def group_norm(x: Tensor, mask: Tensor, groups: int, affine: Affine, eps: float) -> Tensor:
+    split = (groups, x.shape[1] // groups)
+    mask = mask.unsqueeze(1) if mask.shape[1] == 1 else mask.unflatten(1, split)
+    grouped = _normalise(
+        x.unflatten(1, split), mask, (), _over_channels(affine, *split), eps, False
+    )
+    return grouped.flatten(1, 2)

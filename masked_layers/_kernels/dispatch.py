@@ -5,7 +5,7 @@ values of masks, weights and indices are checked here: by a kernel as it reads t
 reference runs where looking is free. reference.py says what each primitive computes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -21,6 +21,8 @@ from .cpu.plan import plan
 from .layout import Form
 
 enabled = {"cpu": True, "triton": False}
+# Each may take over a call, to see its result, and returns None otherwise.
+observers: list[Callable[["Primitive", Sequence[Any]], Any]] = []
 
 
 class Primitive:
@@ -38,6 +40,10 @@ class Primitive:
         self.count, self.cpu_call = len(self.operands), getattr(forward, name)
 
     def __call__(self, *arguments: Any) -> Any:
+        if observers and not torch.compiler.is_compiling():
+            for observer in observers[:1]:
+                if (result := observer(self, arguments)) is not None:
+                    return result
         operands, options = arguments[: self.count], arguments[self.count :]
         if not (runtime.is_eager_in_reverse_mode() and library.loaded):
             return self.by_reference(operands, options)

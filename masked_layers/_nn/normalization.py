@@ -4,31 +4,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._core.checks import as_size, check_flag, check_non_negative
-from .._core.collectives import ProcessGroup, world_size
+from .._core.collectives import ProcessGroup
 from .._functional.normalization import (
-    Affine,
     align_channels_first,
-    normalise,
-    normalise_and_report,
-    normalise_by,
-    normalise_over_ranks,
+    batch_norm_of,
+    group_norm,
+    instance_norm_of,
 )
-from .._functional.reductions import masked_mean
 
 Device = torch.device | str | None
 
 
+_STARTS = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
+
+
 class _AffineNorm(nn.Module):
-    """A per-channel weight and bias after normalising.
+    """A per-channel weight and bias after normalising."""
 
-    It derives from no norm of torch's, so `convert_sync_batchnorm` does not swap it for a layer
-    that takes no mask.
-    """
-
-    weight: nn.Parameter | None
-    bias: nn.Parameter | None
+    weight: Any
+    bias: Any
 
     def __init__(
         self,
@@ -39,7 +36,7 @@ class _AffineNorm(nn.Module):
         device: Device,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # a twin of torch's may come next, with other arguments
         check_non_negative("eps", eps)
         check_flag("affine", affine)
         check_flag("bias", bias)
@@ -54,22 +51,33 @@ class _AffineNorm(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _affine(self, *channels: int) -> Affine:
-        """The weight and bias over the batch and the channels, those being split as given."""
-        weight, bias = self.weight, self.bias
-        return (
-            None if weight is None else weight.view(1, *channels),
-            None if bias is None else bias.view(1, *channels),
-        )
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Initialise what `from_pretrained` leaves as bare memory in a layer that it does not know.
+
+        It builds on the meta device, assigns each tensor, flags those that it has loaded, and
+        flags the layer once it has initialised the rest.
+        """
+        if name in _STARTS and getattr(getattr(self, name, None), "is_meta", False):
+            vars(self).setdefault("_assigned", set()).add(name)
+        elif name == "_is_hf_initialized":
+            for assigned in vars(self).pop("_assigned", ()):
+                tensor = getattr(self, assigned)
+                if tensor is not None and not getattr(tensor, "_is_hf_initialized", False):
+                    tensor.detach().fill_(_STARTS[assigned])
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        nn.Module._load_from_state_dict(self, *arguments)
+        vars(self).pop("_assigned", None)
 
 
 class _RunningNorm(_AffineNorm):
     """Adds running statistics."""
 
     _version = 2  # as torch's layers, whose version 1 had no num_batches_tracked
-    running_mean: Tensor
-    running_var: Tensor
-    num_batches_tracked: Tensor
+    running_mean: Any
+    running_var: Any
+    num_batches_tracked: Any
 
     def __init__(
         self,
@@ -109,12 +117,6 @@ class _RunningNorm(_AffineNorm):
         super().reset_parameters()
         self.reset_running_stats()
 
-    def _track(self, mean: Tensor, variance: Tensor, counts: Tensor, rate: Tensor | float) -> None:
-        """Move the running statistics toward these, if `counts` is true."""
-        for running, batch in ((self.running_mean, mean), (self.running_var, variance)):
-            moved = running.to(batch.dtype).lerp(batch.flatten(), rate)
-            running.copy_(torch.where(counts.flatten(), moved, running))
-
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
@@ -132,16 +134,16 @@ class _RunningNorm(_AffineNorm):
         )
 
 
-def _unbiased(variance: Tensor, count: Tensor) -> Tensor:
-    return variance * count / (count - 1).clamp_min(1)
-
-
 class MaskedBatchNorm(_RunningNorm):
     """Batch norm over the included positions: `layer(x, mask)` for `[N, C, *]` and `[N, *]`.
 
     It has the arguments and state dict of `nn.BatchNorm1d`, `2d` and `3d`. Excluded positions
     come out as 0. A batch with fewer than two included positions leaves the running statistics
-    and `num_batches_tracked` alone.
+    and `num_batches_tracked` alone. A mask of `x`'s shape gives each channel its own positions.
+
+    It does not derive from torch's batch norm, which `convert_sync_batchnorm` would swap for a
+    layer that takes no mask. For tools that look for that class, such as `update_bn`, use
+    `MaskedSequential(nn.BatchNorm1d(...))`.
 
     Args:
         sync: Whether training takes its statistics over all ranks, each weighed by its count.
@@ -178,28 +180,13 @@ class MaskedBatchNorm(_RunningNorm):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = align_channels_first(x, mask, self.num_features, min_rank=2)
-        axes, affine = (0, *range(2, x.ndim)), self._affine(-1)
-        if not self.training and self.running_mean is not None:
-            return normalise_by(x, mask, self.running_mean, self.running_var, self.eps, affine)
-        if self.training and self.sync and world_size(self.process_group) > 1:
-            batch = normalise_over_ranks(x, mask, axes, self.eps, affine, self.process_group)
-        else:
-            batch = normalise_and_report(x, mask, axes, self.eps, affine)
-        result, count, mean, variance = batch
-        if self.training and self.track_running_stats:
-            counts = count > 1
-            self.num_batches_tracked.add_(counts.any())
-            rate: Tensor | float | None = self.momentum
-            if rate is None:
-                rate = 1 / self.num_batches_tracked.to(count.dtype).clamp_min(1)
-            self._track(mean, _unbiased(variance, count), counts, rate)
-        return result
+        return batch_norm_of(self, x, mask, self.sync)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, sync={self.sync}"
 
 
-class MaskedInstanceNorm(_RunningNorm):
+class MaskedInstanceNorm(_RunningNorm, _InstanceNorm):
     """Instance norm over the included positions: `layer(x, mask)` for `[N, C, *]` and `[N, *]`.
 
     It has the arguments and state dict of `nn.InstanceNorm1d`, `2d` and `3d`. Excluded positions
@@ -227,23 +214,12 @@ class MaskedInstanceNorm(_RunningNorm):
             num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
         )
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
         mask = align_channels_first(x, mask, self.num_features, min_rank=3)
-        axes, affine = tuple(range(2, x.ndim)), self._affine(-1)
-        if self.track_running_stats and not self.training:
-            return normalise_by(x, mask, self.running_mean, self.running_var, self.eps, affine)
-        if not (self.track_running_stats and self.momentum):  # torch reads None as 0 here
-            return normalise(x, mask, axes, self.eps, affine)
-        result, count, mean, variance = normalise_and_report(x, mask, axes, self.eps, affine)
-        counts = count > 1
-        mean, variance = (
-            masked_mean(each, counts, 0, eps=0) for each in (mean, _unbiased(variance, count))
-        )
-        self._track(mean, variance, counts.any(0), self.momentum)
-        return result
+        return instance_norm_of(self, x, mask)
 
 
-class MaskedGroupNorm(_AffineNorm):
+class MaskedGroupNorm(_AffineNorm, nn.GroupNorm):
     """Group norm over the included positions: `layer(x, mask)` for `[N, C, *]` and `[N, *]`.
 
     It has the arguments and state dict of `nn.GroupNorm`. Excluded positions come out as 0.
@@ -274,11 +250,9 @@ class MaskedGroupNorm(_AffineNorm):
         super().__init__(num_channels, eps, affine, bias, device, dtype)
         self.num_groups, self.num_channels = num_groups, num_channels
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        mask = align_channels_first(x, mask, self.num_channels, min_rank=2).unsqueeze(1)
-        groups = (self.num_groups, self.num_channels // self.num_groups)
-        axes, affine = tuple(range(2, mask.ndim)), self._affine(*groups)
-        return normalise(x.unflatten(1, groups), mask, axes, self.eps, affine).flatten(1, 2)
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
+        mask = align_channels_first(x, mask, self.num_channels, min_rank=2)
+        return group_norm(x, mask, self.num_groups, (self.weight, self.bias), self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"

@@ -1,0 +1,285 @@
+"""A container that carries a mask through torch's own layers."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import batchnorm, conv, instancenorm, padding, pooling
+
+from .._core.alignment import as_bool, check_device, starts_alike, with_rank
+from .._core.checks import check_values
+from .._functional import normalization
+from .._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
+from .._nn.pooling import MaskedAttentionPool, MaskedPool
+from .._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
+from . import resizing, sliding, tracker
+from .recurrent import recur
+from .spans import fill
+from .windows import per_axis, transposed, windows_of
+
+Masked = tuple[Tensor, Tensor]
+
+
+class MaskedSequential(nn.Sequential):
+    """`nn.Sequential` for padded input: each sample gets what it would get without its padding.
+
+    It masks torch's convolutions, padding layers, pools, norms, RNNs and upsampling, and passes
+    the mask to layers whose `forward` takes a `mask`. Any other layer is called as it is, and must
+    treat each position by itself and leave the positions where they are.
+
+    Call it with `x` `[N, C, *]` and a mask `[N, *]`, which may cover only the first of those axes.
+    It returns the output, which is 0 where excluded, and its bool mask.
+
+    Example:
+        >>> block = MaskedSequential(torch.nn.Conv1d(3, 8, 3, stride=2), torch.nn.BatchNorm1d(8))
+        >>> y, mask = block(torch.randn(2, 3, 40), lengths_to_mask([40, 21]))
+        >>> y.shape, mask.sum(1)
+        (torch.Size([2, 8, 19]), tensor([19, 10]))
+    """
+
+    def forward(self, x: Tensor, mask: Tensor) -> Masked:  # type: ignore[override]
+        if not torch.compiler.is_compiling() and (outer := tracker.current()) is not None:
+            return outer.run_by_own_mask(self.forward, x, mask)
+        check_values("x", x, min_rank=2)
+        check_values("mask", mask)
+        check_device("mask", mask, x)
+        wanted = (x.shape[0], *x.shape[2:])
+        if mask.ndim > len(wanted) or not starts_alike(mask.shape, wanted):
+            raise ValueError(
+                f"mask must be [N, *] = {list(wanted)}, or its leading axes, for x [N, C, *] of "
+                f"shape {list(x.shape)}, got {list(mask.shape)}. For channels last, pass "
+                "x.movedim(-1, 1). For a mask over the last of two axes, pass mask[:, None]."
+            )
+        rank = mask.ndim
+        mask = with_rank(as_bool(mask).expand(x.shape[0], *mask.shape[1:]).unsqueeze(1), x.ndim)
+        y, mask, is_clean = _run_all(self, x, mask, False)
+        returned = mask.squeeze(1)
+        for _ in range(returned.ndim - rank):
+            returned = returned.any(-1)
+        return y if is_clean else fill(y, mask), returned
+
+
+def _run_all(layers: Any, x: Tensor, mask: Tensor, is_clean: bool) -> tuple[Tensor, Tensor, bool]:
+    """`is_clean` says that `x` is 0 where excluded, which spares a pass."""
+    is_finite = is_clean
+    for layer in layers:
+        if _is_stock(layer, nn.Sequential) and not _has_hooks(layer):
+            x, mask, is_clean = _run_all(layer, x, mask, is_clean)
+        elif isinstance(layer, conv._ConvNd) and _is_stock(layer, nn.Module):
+            (x, mask), is_clean = _convolve(layer, x, mask, is_clean), False
+        elif (rule := _find_rule(layer)) is not None:
+            (x, mask), is_clean = rule(layer, x, mask), True
+        else:  # NaN would reach its parameters' gradients
+            (x, mask), is_clean = _as_it_is(layer, x if is_finite else fill(x, mask), mask), False
+        is_finite = True
+    return x, mask, is_clean
+
+
+def _is_stock(layer: nn.Module, kind: Any) -> bool:
+    """Whether it is of that kind, with torch's own forward."""
+    return (
+        isinstance(layer, kind)
+        and type(layer).forward.__module__.startswith("torch.nn.")
+        and "forward" not in layer.__dict__
+    )
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def _rank(layer: nn.Module, x: Tensor) -> int:
+    """The number of window axes, which a layer named for fewer would take from the end."""
+    for rank in (1, 2, 3):
+        if any(kind.__name__.endswith(f"{rank}d") for kind in type(layer).__mro__):
+            if rank > x.ndim - 2:
+                raise ValueError(
+                    f"{type(layer).__name__} needs x [N, C, *] with {rank} more axes after C, got "
+                    f"shape {list(x.shape)}."
+                )
+            return rank
+    return x.ndim - 2
+
+
+def _convolve(layer: Any, x: Tensor, mask: Tensor, is_clean: bool) -> Masked:
+    options = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+    windows = windows_of(_rank(layer, x), *options)
+    windows = transposed(windows, layer.output_padding) if layer.transposed else windows
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    return sliding.convolve(layer, x, mask, windows, mode, is_clean)
+
+
+def _pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    _refuse_indices(layer)
+    options = (getattr(layer, "padding", 0), getattr(layer, "dilation", 1), layer.ceil_mode)
+    windows = windows_of(_rank(layer, x), layer.kernel_size, layer.stride, *options)
+    if isinstance(layer, pooling._MaxPoolNd):
+        return sliding.max_pool(layer, x, mask, windows)
+    if isinstance(layer, pooling._AvgPoolNd) and not getattr(layer, "divisor_override", None):
+        return sliding.average_pool(layer, x, mask, windows, layer.count_include_pad)
+    if isinstance(layer, pooling._LPPoolNd) and layer.ceil_mode:
+        raise ValueError(f"{layer} cannot be masked with ceil_mode=True.")
+    y, mask = sliding.convolve(layer, x, mask, windows, "constant", False)
+    return fill(y, mask), mask
+
+
+def _refuse_indices(layer: nn.Module) -> None:
+    if getattr(layer, "return_indices", False):
+        raise ValueError(f"{layer} must not return indices: the next layer takes one tensor.")
+
+
+def _adaptive_pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    _refuse_indices(layer)
+    sizes = per_axis(layer.output_size, _rank(layer, x))
+    return resizing.adaptive_pool(x, mask, sizes, isinstance(layer, pooling._AdaptiveMaxPoolNd))
+
+
+def _pad(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    mode = next(mode for kind, mode in _PAD_MODES if isinstance(layer, kind))
+    y, mask = resizing.pad(x, mask, layer.padding, mode, getattr(layer, "value", None))
+    return fill(y, mask), mask
+
+
+def _upsample(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    options = (layer.scale_factor, layer.mode, layer.align_corners)
+    if not (factors := resizing.upsampling_factors(x.ndim - 2, *options)):
+        raise ValueError(
+            f"{layer} can be masked only with a whole scale_factor and no align_corners."
+        )
+    y, mask = resizing.upsample(layer, x, mask, factors)
+    return fill(y, mask), mask
+
+
+def _normalise(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    if isinstance(layer, nn.GroupNorm):
+        affine = (layer.weight, layer.bias)
+        return normalization.group_norm(x, mask, layer.num_groups, affine, layer.eps), mask
+    if isinstance(layer, instancenorm._InstanceNorm):
+        return normalization.instance_norm_of(layer, x, mask), mask
+    is_synced = isinstance(layer, nn.SyncBatchNorm)
+    return normalization.batch_norm_of(layer, x, mask, is_synced), mask
+
+
+def _recur(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    if x.ndim != 3 or x.shape[1] != layer.input_size:
+        raise ValueError(
+            f"{layer} needs x [N, {layer.input_size}, L] here, whatever its batch_first, got "
+            f"{list(x.shape)}. For its own layout and its final states, use mask_model."
+        )
+    return recur(layer, x.mT, mask[:, 0].expand(-1, x.shape[2]))[0].mT, mask
+
+
+def _pool_away(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    """Our pools take channels last, and leave `[N, C]`."""
+    flat = mask.expand(-1, -1, *x.shape[2:]).flatten(1)
+    return layer(x.flatten(2).mT, flat), flat.any(1, keepdim=True)
+
+
+def _reduce(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    """Our reductions by `dim`. An output is included if its slice holds something."""
+    axes = tuple(per_axis(layer.dim, 1)) if layer.dim is not None else (0,)
+    if any(axis % x.ndim < 2 for axis in axes):
+        raise ValueError(f"{layer} must keep the batch and the channels of x [N, C, *] here.")
+    return layer(x, mask), mask.long().sum(axes, layer.keepdim) > 0
+
+
+def _with_mask(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    result = layer(fill(x, mask), mask=mask.squeeze(1))
+    y, new = (result, mask.squeeze(1)) if isinstance(result, Tensor) else result
+    y, mask = _checked(layer, y, with_rank(as_bool(new).unsqueeze(1), y.ndim))
+    return fill(y, mask), mask
+
+
+def _ours(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+    result = layer(x, mask.squeeze(1))
+    return (result, mask) if isinstance(result, Tensor) else (result[0], result[1].unsqueeze(1))
+
+
+def _tracked(layer: nn.Module, x: Tensor, mask: Tensor) -> Masked:
+    y, mask = tracker.run_layer(layer, x, mask)
+    return fill(y, mask), mask
+
+
+def _as_it_is(layer: nn.Module, x: Tensor, mask: Tensor) -> Masked:
+    y = layer(x)
+    if isinstance(y, Tensor) and y.ndim != x.ndim and all(size == 1 for size in mask.shape[1:]):
+        return y, with_rank(mask.flatten(), y.ndim)  # such as Flatten after a global pool
+    if isinstance(layer, nn.Flatten) and y.ndim == 2:  # a fixed length, after an adaptive pool
+        return layer(fill(x, mask)), mask.flatten(1).any(1, keepdim=True)
+    is_folded = isinstance(y, Tensor) and y.ndim == x.ndim - 1 and x.ndim == 4
+    if is_folded and (mask.shape[2] == 1 or mask.shape[3] == 1):  # frequencies into channels
+        return _checked(layer, y, mask.flatten(2))
+    return _checked(layer, y, mask)
+
+
+def _checked(layer: nn.Module, y: Any, mask: Tensor) -> Masked:
+    if not (isinstance(y, Tensor) and y.ndim == mask.ndim and starts_alike(mask.shape, y.shape)):
+        got = f"shape {list(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+        raise ValueError(
+            f"{type(layer).__name__} returned {got}, which a mask of shape "
+            f"{list(mask.squeeze(1).shape)} does not fit as [N, C, *]. Give its forward a `mask` "
+            "argument and return (y, mask), or end the MaskedSequential before it."
+        )
+    return y, mask
+
+
+_PAD_MODES = (
+    (padding._ConstantPadNd, "constant"),
+    (padding._ReflectionPadNd, "reflect"),
+    (padding._ReplicationPadNd, "replicate"),
+    (padding._CircularPadNd, "circular"),
+)
+Rule = Callable[[Any, Tensor, Tensor], Masked]
+_OURS: tuple[tuple[Any, Rule], ...] = (
+    ((MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm, MaskedSequential), _ours),
+    ((MaskedPool, MaskedAttentionPool), _pool_away),
+    ((MaskedMean, MaskedSum), _reduce),
+)
+_CALLED: tuple[tuple[Any, Rule], ...] = (
+    ((pooling._MaxPoolNd, pooling._AvgPoolNd, pooling._LPPoolNd), _pool),
+    ((nn.RNNBase,), _recur),
+    ((nn.Upsample,), _upsample),
+)
+# These are computed from the layer's attributes, so one with hooks is tracked instead.
+_REPLACED: tuple[tuple[Any, Rule], ...] = (
+    ((batchnorm._BatchNorm, instancenorm._InstanceNorm, nn.GroupNorm), _normalise),
+    ((pooling._AdaptiveAvgPoolNd, pooling._AdaptiveMaxPoolNd), _adaptive_pool),
+    (tuple(kind for kind, _ in _PAD_MODES), _pad),
+)
+_MIXING = (conv._ConvNd, *(kind for kinds, _ in _CALLED + _REPLACED for kind in kinds))
+_UNMASKABLE = (
+    *(MaskedReduce, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, pooling._MaxUnpoolNd),
+    *(nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer),
+)
+
+
+def _find_rule(layer: nn.Module) -> Rule | None:
+    if isinstance(layer, _UNMASKABLE):
+        raise TypeError(
+            f"MaskedSequential cannot mask a {type(layer).__name__}. Call it afterwards, with the "
+            "mask that MaskedSequential returns."
+        )
+    for kinds, rule in _OURS:
+        if isinstance(layer, kinds):
+            return rule
+    for kinds, rule in _CALLED + (() if _has_hooks(layer) else _REPLACED):
+        if _is_stock(layer, kinds):
+            return rule
+    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    if code and "mask" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        return _with_mask
+    return _tracked if any(isinstance(part, _MIXING) for part in layer.modules()) else None
+
+
+def masked_by_rule(model: nn.Module) -> list[nn.Module]:
+    """torch's layers that stand in a `MaskedSequential` of the model, and are masked by it."""
+    found: list[nn.Module] = []
+    waiting: list[Any] = [part for part in model.modules() if isinstance(part, MaskedSequential)]
+    while waiting:
+        for layer in waiting.pop():
+            if _is_stock(layer, (nn.Sequential, *_MIXING)):
+                found.append(layer)
+                waiting += [layer] * isinstance(layer, nn.Sequential)
+    return found
