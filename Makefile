@@ -1,6 +1,7 @@
 PYTHON ?= python3
 DEVICE ?= cpu
 CONFIG ?= configs/text.yaml
+EXAMPLE ?= $(if $(filter configs/structure.yaml,$(CONFIG)),structure,tagger)
 RUN := .venv/bin/python -m
 CPU := masked_layers/_kernels/cpu
 NATIVE := $(wildcard $(CPU)/native/*)
@@ -10,7 +11,7 @@ STRICT = -std=c++17 -Wall -Wextra -Werror $(HEADERS)
 .PHONY: demo test test-hub sanitize cross lint bench
 
 demo: .venv/examples.installed .venv/kernels.built
-	$(RUN) examples.tagger --config $(CONFIG) $(ARGS)
+	$(RUN) examples.$(EXAMPLE) --config $(CONFIG) $(ARGS)
 
 # One thread for each worker, or the workers and the ranks that they start fight over the cores.
 test: .venv/examples.installed .venv/dev.installed .venv/kernels.built
@@ -45,7 +46,7 @@ endif
 
 # The profiler, which measures memory, would log two lines for each measurement. Unbound, two
 # threads may share a core for a while, and each waits out the other's time slice.
-bench: .venv/examples.installed .venv/kernels.built
+bench: .venv/examples.installed .venv/dev.installed .venv/kernels.built
 	KINETO_LOG_LEVEL=6 OMP_PROC_BIND=true $(RUN) benchmarks --device $(DEVICE) $(ARGS)
 
 # torch goes in first, so that no other package picks its version.

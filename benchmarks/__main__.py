@@ -11,10 +11,10 @@ import torch
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from .averaging import share_of_a_step
-from .contenders import OPERATIONS
+from .averaging import EXAMPLES, share_of_training
 from .measure import peak_bytes, race
-from .rows import SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
+from .models import races
+from .rows import OPERATIONS, SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
 
 PEERS = ("shortcut", "torch's own", "compiled", "unmasked")
 
@@ -105,11 +105,24 @@ def scaling(options: argparse.Namespace) -> None:
     print(tabulate(lines, headers, "github", floatfmt=".1f"))
 
 
+def models(options: argparse.Namespace) -> None:
+    lines = []
+    for name, jobs in races(options.device):
+        if re.search(options.only, name):
+            times = race(jobs, options.device, 10 * options.seconds)
+            lines.append(
+                [name, f"{times['ours'] * 1e3:.4g}", f"{times['peer'] / times['ours']:.2f}"]
+            )
+    print(tabulate(lines, ["Work", "ms", "ratio"], "github", disable_numparse=True))
+
+
 def averaging(options: argparse.Namespace) -> None:
-    print(f"ExactLossAveraging takes {share_of_a_step(options.device.type):.2%} of training.")
+    for example in EXAMPLES:
+        share = share_of_training(example, options.device.type)
+        print(f"ExactLossAveraging takes {share:.2%} of the time that the {example} trains.")
 
 
-PARTS = {part.__name__: part for part in (table, sweep, scaling, averaging)}
+PARTS = {part.__name__: part for part in (table, sweep, scaling, models, averaging)}
 
 
 def main(args: list[str] | None = None) -> None:

@@ -83,6 +83,7 @@ class Contenders:
     unmasked: Form | None = None
     mask_axes: list[int] = field(default_factory=lambda: [0, 1])  # none means all
     has_gradient: bool = True
+    prepare: Callable[[Tensor], Tensor] = torch.clone  # from standard normal values
 
 
 def _count(m: Masks) -> Tensor:
@@ -205,7 +206,7 @@ def _biased(x: Tensor, m: Masks) -> Tensor:
     return x + m.gate.log()
 
 
-OPERATIONS = {
+CONTENDERS = {
     "mean pool": Contenders(
         lambda x, m: ml.masked_pool(x, m.bool),
         [_mean],

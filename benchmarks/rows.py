@@ -7,9 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .contenders import OPERATIONS, Form, Masks
+from .contenders import CONTENDERS, Form, Masks
 from .measure import Job
+from .order_and_scans import ORDER_AND_SCANS
 
+OPERATIONS = CONTENDERS | ORDER_AND_SCANS
 LARGE, MEDIUM, SMALL = (64, 512, 768), (32, 128, 384), (8, 128, 64)
 
 
@@ -34,7 +36,8 @@ class Row:
         torch.manual_seed(0)
         torch.set_grad_enabled(self.backward)  # here, so that no job pays for a context manager
         forms = OPERATIONS[self.operation]
-        x = torch.randn(self.shape, device=device).to(self.dtype).requires_grad_(self.backward)
+        x = forms.prepare(torch.randn(self.shape, device=device)).to(self.dtype)
+        x.requires_grad_(self.backward)
         mask_shape = tuple(self.shape[axis] for axis in forms.mask_axes) or self.shape
         masks = Masks(x, mask_shape, self.share)
         entrants = {"ours": forms.ours}
@@ -94,7 +97,7 @@ TABLE = [
 ]
 
 # Their work is torch's own matrix products, sorting or indexing, for the most part.
-WITHOUT_KERNEL = ("attention pool", "median", "unpad", "repad", "cross-entropy")
+WITHOUT_KERNEL = ("attention pool", "median", "unpad", "repad", "cross-entropy", *ORDER_AND_SCANS)
 
 # These need other shapes, and are in the table.
 SWEPT = [name for name in OPERATIONS if name not in ("mean, pair mask", "linear cross-entropy")]

@@ -1,6 +1,6 @@
 """Masked reductions, pooling, norms and losses that depend on the included entries only."""
 
-from . import tensor_utils
+from . import structure, tensor_utils
 from ._audit.audit import assert_padding_invariant, audit_padding
 from ._audit.report import PaddingReport
 from ._functional.masks import lengths_to_mask, pair_mask, segment_ids
@@ -8,7 +8,10 @@ from ._functional.order import masked_amax, masked_amin, masked_argmax, masked_a
 from ._functional.packing import fill_padding, pad_sequences, repad, unpad
 from ._functional.patterns import masked_reduce
 from ._functional.pooling import masked_pool
+from ._functional.products import masked_norm, masked_prod
+from ._functional.ranks import masked_quantile, masked_topk
 from ._functional.reductions import masked_mean, masked_reductions, masked_sum
+from ._functional.scans import fill_forward, masked_cumsum
 from ._functional.segments import masked_segment_pool
 from ._functional.softmax import masked_log_softmax, masked_logsumexp, masked_softmax
 from ._functional.statistics import masked_center, masked_standardize, masked_std, masked_var
@@ -49,6 +52,7 @@ __all__ = [
     "audit_padding",
     "average_loss",
     "counted_windows",
+    "fill_forward",
     "fill_padding",
     "lengths_to_mask",
     "mask_model",
@@ -59,6 +63,7 @@ __all__ = [
     "masked_binary_cross_entropy_with_logits",
     "masked_center",
     "masked_cross_entropy",
+    "masked_cumsum",
     "masked_huber_loss",
     "masked_l1_loss",
     "masked_linear_cross_entropy",
@@ -67,7 +72,10 @@ __all__ = [
     "masked_mean",
     "masked_median",
     "masked_mse_loss",
+    "masked_norm",
     "masked_pool",
+    "masked_prod",
+    "masked_quantile",
     "masked_reduce",
     "masked_reductions",
     "masked_segment_pool",
@@ -75,12 +83,14 @@ __all__ = [
     "masked_standardize",
     "masked_std",
     "masked_sum",
+    "masked_topk",
     "masked_var",
     "pad_sequences",
     "pair_mask",
     "repad",
     "segment_ids",
     "show_config",
+    "structure",
     "tensor_utils",
     "unpad",
     "use_kernels",

@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 import masked_layers as ml
 
+from . import geometry
+
 CHANNELS = 4
 
 
@@ -110,20 +112,28 @@ POOLS = {
     "min": lambda v, w, _=None: v.amin(0),
     "first": lambda v, w, _=None: v[0],
     "last": lambda v, w, _=None: v[-1],
+    "logsumexp": lambda v, w, _=None: v.logsumexp(0),
 }
 SELECTING_MODES = ("max", "min", "first", "last")
 
 
+def empty_pool(mode):
+    return -math.inf if mode == "logsumexp" else 0.0
+
+
 def pool_options(mode):
     result = "same" if mode in SELECTING_MODES else "sum" if mode == "sum" else "float"
-    return {"weighted": mode not in SELECTING_MODES, "result": result}
+    weighted = mode not in (*SELECTING_MODES, "logsumexp")
+    return {"weighted": weighted, "result": result, "empty": empty_pool(mode)}
 
 
 def pool(mode):
     def call(x, mask, weights, _):
         return ml.masked_pool(x, mask, mode, weights=weights)
 
-    return Operation(f"masked_pool:{mode}", call, per_row(POOLS[mode]), **pool_options(mode))
+    return Operation(
+        f"masked_pool:{mode}", call, per_row(POOLS[mode], empty_pool(mode)), **pool_options(mode)
+    )
 
 
 def segment_pool(mode):
@@ -135,10 +145,16 @@ def segment_pool(mode):
         return ml.masked_segment_pool(x, mask, index, 3, mode, weights=weights)
 
     def segments(v, w, _):
-        pooled = [POOLS[mode](v[s::2], w[s::2]) if len(v) > s else v[0] * 0 for s in (0, 1)]
-        return torch.stack([*pooled, v[0] * 0])
+        nothing = torch.full_like(v[0], empty_pool(mode))
+        pooled = [POOLS[mode](v[s::2], w[s::2]) if len(v) > s else nothing for s in (0, 1)]
+        return torch.stack([*pooled, nothing])
 
-    return Operation(f"masked_segment_pool:{mode}", call, per_row(segments), **pool_options(mode))
+    return Operation(
+        f"masked_segment_pool:{mode}",
+        call,
+        per_row(segments, empty_pool(mode)),
+        **pool_options(mode),
+    )
 
 
 def locate(pick):
@@ -260,7 +276,142 @@ def norm(name, layer, oracle):
     return Operation(name, channels_first, oracle, layer, per_position=True)
 
 
+def top_three(v, *_):
+    best = v.sort(stable=True, dim=0, descending=True).values[:3]
+    return F.pad(best, (0, 0, 0, 3 - len(best)))
+
+
+def discounted(v, *_):
+    lags = places(v).T - places(v)
+    return (0.75 ** lags.to(v.dtype)).triu() @ v
+
+
+def filled_forward(x, mask, *_):
+    rows = []
+    for row, included in zip(x, mask, strict=True):
+        values = [torch.zeros_like(row[0])]
+        for value, is_included in zip(row, included, strict=True):
+            values.append(value if is_included else values[-1])
+        rows.append(torch.stack(values[1:]))
+    return torch.stack(rows)
+
+
+def points(x):
+    return x[..., :3]
+
+
+def targets(x):
+    """Parts of `x`, so that they hold garbage in the padding too."""
+    return x[..., 1:]
+
+
+def corners(x):
+    return x[..., :3], x[..., 1:], x.flip(-1)[..., :3]
+
+
+def anchors(x):
+    return torch.tensor([[0, 1, 1], [1, 0, 1]], device=x.device).to(x.dtype)
+
+
+def nearest_two(v, *_):
+    nearest = geometry.distances(points(v), points(v)).sort(stable=True).values[:, 1:3]
+    return F.pad(nearest, (0, 2 - nearest.shape[1]))
+
+
+def framed(x):
+    """Matrices that are linear in `x`. The formula does not need them to be rotations."""
+    frames = torch.stack([x, x.flip(-1), torch.cat([x[..., 2:], x[..., :2]], -1), x], -2)
+    return frames, frames.mT
+
+
+def fape(x, mask, *_):
+    with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
+        frames = framed(x)
+    return ml.structure.fape(*frames, mask, points(x), targets(x), mask, clamp=4.0)
+
+
+STRUCTURE = [
+    Operation(
+        "structure.distances",
+        lambda x, m, *_: ml.structure.distances(points(x), m, anchors(x)[None]),
+        per_position(lambda v, *_: geometry.distances(points(v), anchors(v))),
+        per_position=True,
+    ),
+    Operation(
+        "structure.nearest_neighbors",
+        lambda x, m, *_: ml.structure.nearest_neighbors(points(x), m, 2)[0],
+        per_position(nearest_two),
+        per_position=True,
+    ),
+    Operation(
+        "structure.superpose",
+        lambda x, m, w, _: ml.structure.superpose(points(x), targets(x), m, weights=w),
+        per_position(lambda v, w, _: geometry.superpose(points(v), targets(v), w)),
+        weighted=True,
+        per_position=True,
+    ),
+    Operation(
+        "structure.rmsd",
+        lambda x, m, w, _: ml.structure.rmsd(points(x), targets(x), m, weights=w),
+        per_row(lambda v, w, _: geometry.rmsd(points(v), targets(v), w)),
+        weighted=True,
+    ),
+    Operation(
+        "structure.lddt",
+        lambda x, m, *_: ml.structure.lddt(points(x), targets(x), m, cutoff=2.5),
+        per_row(lambda v, *_: geometry.lddt(points(v), targets(v), 2.5) + 0 * v.square().sum()),
+    ),
+    Operation(
+        "structure.frames_from_points",
+        lambda x, m, *_: ml.structure.frames_from_points(*corners(x), m).flatten(-2),
+        per_position(lambda v, *_: geometry.frames(*corners(v)).flatten(-2)),
+        per_position=True,
+    ),
+    Operation(
+        "structure.fape",
+        fape,
+        per_row(lambda v, *_: geometry.fape(*framed(v), points(v), targets(v), clamp=4.0)),
+        result="loss",
+    ),
+]
+
 OPERATIONS = [
+    *STRUCTURE,
+    Operation(
+        "masked_topk",
+        lambda x, m, *_: ml.masked_topk(x, column(m), 3, 1)[0],
+        per_row(top_three),
+        result="same",
+    ),
+    Operation(
+        "masked_quantile",
+        lambda x, m, *_: ml.masked_quantile(x, column(m), 0.375, 1),
+        per_row(lambda v, *_: v.quantile(0.375, 0)),
+    ),
+    reduction("masked_prod", per_row(lambda v, *_: v.prod(0), 1), result="sum", empty=1),
+    *[
+        Operation(
+            f"masked_norm:{order}",
+            along_length(ml.masked_norm, ord=order),
+            per_row(lambda v, *_, order=order: torch.linalg.vector_norm(v, order, 0)),
+        )
+        for order in (2, 3)
+    ],
+    reduction(
+        "masked_cumsum", per_position(lambda v, *_: v.cumsum(0)), result="sum", per_position=True
+    ),
+    Operation(
+        "masked_cumsum:discounted",
+        lambda x, m, *_: ml.masked_cumsum(x, column(m), 1, discount=0.75, reverse=True),
+        per_position(discounted),
+        per_position=True,
+    ),
+    Operation(
+        "fill_forward",
+        lambda x, m, *_: ml.fill_forward(x, column(m), 1),
+        filled_forward,
+        result="same",
+    ),
     Operation(
         "masked_reductions",
         lambda x, m, w, _: ml.masked_reductions(x, column(m), column(w), 1, eps=0.25),

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
-from examples import structure
 from examples.cli import DataError
 from examples.tagger import __main__ as tagger
 from examples.tagger.data import collate
@@ -23,6 +21,7 @@ from examples.tagger.text import HiddenCharacters
 from .ranks import LOOPBACK, TIME_LIMIT, free_port
 
 ROOT = Path(__file__).parents[1]
+TAGGER_CONFIGS = sorted({path.name for path in (ROOT / "configs").iterdir()} - {"structure.yaml"})
 CHAINS = {f"c{i}": ("ACDEFGHIKL"[: 4 + i % 7], "train" if i < 40 else "test") for i in range(48)}
 FILES = {
     "sequences": "".join(f">{chain}\n{letters}\n" for chain, (letters, _) in CHAINS.items()),
@@ -60,7 +59,7 @@ def run_tagger(config, *arguments):
     )
 
 
-@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
+@pytest.mark.parametrize("config", TAGGER_CONFIGS)
 def test_every_config_runs_the_study(config, tmp_path):
     # Saved as an editor on Windows might.
     text = (ROOT / "configs" / config).read_text(encoding="utf-8")
@@ -178,42 +177,3 @@ def test_a_web_page_saved_as_the_zip(tmp_path):
     (tmp_path / "splits.zip").write_text("<html>")
     with pytest.raises(DataError, match="not a zip file"):
         load(tmp_path / "splits.zip")
-
-
-def test_structure_agrees_with_numpy_chain_by_chain():
-    """On generated chains, or on the .npz that the variable BACKBONES names."""
-    file = os.environ.get("BACKBONES")
-    chains = structure.load(Path(file)) if file else structure.generate()
-    coords, present = structure.pad({name: chain.double() for name, chain in chains.items()})
-    predicted = (coords + torch.randn_like(coords)).requires_grad_()
-    centroids, radii = (
-        structure.centroids(coords, present),
-        structure.radii_of_gyration(coords, present),
-    )
-    centres, losses = structure.residue_centres(coords, present), []
-    for i, chain in enumerate(chain.double().numpy() for chain in chains.values()):
-        atoms = chain[~np.isnan(chain).any(-1)]
-        np.testing.assert_allclose(centroids[i], atoms.mean(0))
-        np.testing.assert_allclose(radii[i], np.sqrt(((atoms - atoms.mean(0)) ** 2).sum(1).mean()))
-        by_residue = np.ma.masked_invalid(chain).mean(1).filled(0)
-        np.testing.assert_allclose(centres[i, : len(chain)], by_residue, atol=1e-12)
-        known = np.flatnonzero(~np.isnan(chain[:, 1]).any(-1))
-        points = np.stack([chain[known, 1], predicted[i, known, 1].detach().numpy()])
-        true, guessed = np.linalg.norm(points[:, :, None] - points[:, None], axis=-1)
-        losses.append(((guessed - true) ** 2)[~np.eye(len(known), dtype=bool)].mean())
-    loss = structure.distance_loss(predicted, coords, present)
-    np.testing.assert_allclose(loss.item(), np.mean(losses))
-    assert torch.autograd.grad(loss, predicted)[0].isfinite().all()
-
-
-def test_structure_runs_on_a_file_and_names_what_is_wrong_with_one(tmp_path, capsys):
-    file = str(tmp_path / "chains.npz")
-    np.savez(
-        file, coords=np.random.default_rng(0).random((5, 4, 3)), lengths=[2, 3], ids=["a", "b"]
-    )
-    structure.main([file])
-    assert "Residue centres: [2, 3, 3]" in capsys.readouterr().out
-    np.savez(file, coords=np.zeros((5, 4, 3)), lengths=[2, 4])
-    with pytest.raises(SystemExit):
-        structure.main([file])
-    assert "coords must be [6, 4, 3]" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers import lightning, tensor_utils
+from masked_layers import lightning, structure, tensor_utils
 
 HERE = Path(__file__).parent
 METHODS = {
@@ -22,8 +22,10 @@ METHODS = {
 
 
 def public():
-    names = {name: getattr(ml, name) for name in ml.__all__ if name != "tensor_utils"}
-    for module in (tensor_utils, lightning):
+    names = {
+        name: getattr(ml, name) for name in ml.__all__ if name not in ("structure", "tensor_utils")
+    }
+    for module in (structure, tensor_utils, lightning):
         prefix = module.__name__.rpartition(".")[2]
         names |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
     return names

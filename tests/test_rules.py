@@ -60,7 +60,8 @@ def result_dtype(operation, dtype):
 
 def test_every_export_is_in_the_suite():
     covered = {operation.name.partition(":")[0] for operation in OPERATIONS}
-    assert covered | set(TESTED_ELSEWHERE) == set(ml.__all__)
+    exports = {*ml.__all__, *(f"structure.{name}" for name in ml.structure.__all__)}
+    assert covered | set(TESTED_ELSEWHERE) == exports - {"structure"}
     for name, file in TESTED_ELSEWHERE.items():
         assert name in (Path(__file__).parent / file).read_text(encoding="utf-8")
 
@@ -237,9 +238,8 @@ def test_3_more_padding_on_either_side_changes_nothing(operation, backend, devic
     bound = operation.build(device)
     wider = torch.nn.functional.pad(x, (0, 0, 3, 2), value=math.nan)
     result = bound(wider, torch.nn.functional.pad(mask, (3, 2)))
-    assert_close(
-        result[:, 3:-2] if operation.per_position else result, expected(operation, x, mask)
-    )
+    keeps_length = operation.per_position or operation.name == "fill_forward"
+    assert_close(result[:, 3:-2] if keeps_length else result, expected(operation, x, mask))
 
 
 @with_and_without_weights()
@@ -281,9 +281,10 @@ def test_5_autocast_changes_no_dtype(operation, dtype, backend, device):
         assert torch.equal(result, bound(x, mask))
 
 
-@over()
+@over(lambda operation: "frames" not in operation.name)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.bool], ids=str)
 def test_5_integers_and_bools_work(operation, dtype, device):
+    """These would give frames that the oracle lacks. test_structure.py has them."""
     x, mask, _ = batch(device, garbage=None)
     x = x > 0 if dtype == torch.bool else (x * 3).round().to(dtype)
     result = operation.build(device, torch.float32)(x, mask)

@@ -212,3 +212,14 @@ def test_a_whole_model_in_onnxruntime_on_another_mask(dynamo, tmp_path):
     x, mask, _ = batch(dtype=torch.float32, mask=OTHER_MASK)
     (result,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy(), "mask": mask.numpy()})
     assert_close(torch.from_numpy(result), model(x, mask))
+
+
+@over(lambda operation: operation.name.startswith(("masked_pool", "masked_cumsum")))
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_pooling_and_scans_in_the_torchscript_exporter(operation, tmp_path):
+    file, axes = str(tmp_path / "model.onnx"), {n: {0: "batch", 1: "length"} for n in ("x", "mask")}
+    bound, inputs = operation.build(dtype=torch.float32), batch(dtype=torch.float32)[:2]
+    torch.onnx.export(bound, inputs, file, input_names=[*axes], dynamic_axes=axes, dynamo=False)
+    x, mask, _ = batch(dtype=torch.float32, mask=OTHER_MASK.repeat(1, 5))
+    (result,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy(), "mask": mask.numpy()})
+    assert_close(torch.from_numpy(result), expected(operation, x, mask).float())

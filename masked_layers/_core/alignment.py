@@ -122,3 +122,11 @@ def align_for_dim(
     axes = resolve_dim(dim, x.ndim)
     mask, weights = align(from_right, x, mask, weights)
     return mask, weights, axes
+
+
+def align_for_axis(x: Tensor, mask: Tensor, dim: int) -> tuple[Tensor, int]:
+    """The same for an operation that runs along one axis."""
+    if dim is None or isinstance(dim, (list, tuple)):
+        raise TypeError(f"dim must be one axis here, got {dim}. Flatten x and the mask first.")
+    mask, _, (axis,) = align_for_dim(x, mask, None, dim)
+    return mask, axis

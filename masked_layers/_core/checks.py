@@ -87,6 +87,13 @@ def check_positive(name: str, value: float) -> None:
         raise ValueError(f"{name} must be positive, got 0.")
 
 
+def check_fraction(name: str, value: float) -> None:
+    """Require a number in `[0, 1]`."""
+    check_non_negative(name, value)
+    if value > 1:
+        raise ValueError(f"{name} must lie in [0, 1], got {value}.")
+
+
 def as_int(name: str, value: int) -> int:
     """Require an integer, and widen it: in uint8, as `n.max()` may be, 255 + 1 is 0."""
     if isinstance(value, Tensor) and not value.ndim and not value.is_floating_point():

@@ -43,6 +43,15 @@ def is_eager_in_reverse_mode() -> bool:
     return is_eager() and forward_ad._current_level < 0
 
 
+def is_certain(condition: bool) -> bool:
+    """Whether a condition on sizes holds for every input that a traced graph may get."""
+    if is_eager():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return not torch.jit.is_tracing() and statically_known_true(condition)
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the values, at the price of a wait on an accelerator."""
     return is_eager() and type(tensor) in PLAIN_TYPES and not tensor.is_meta

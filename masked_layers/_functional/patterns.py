@@ -1,7 +1,8 @@
 """Reductions whose axes are named in an einops pattern."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal
+from functools import wraps
+from typing import Any, Literal, ParamSpec
 
 import einops
 from torch import Tensor
@@ -14,7 +15,9 @@ from .softmax import masked_logsumexp
 from .statistics import masked_std, masked_var
 
 Reduction = Literal["sum", "mean", "var", "std", "max", "min", "median", "logsumexp"]
+Arguments = ParamSpec("Arguments")
 
+_AXIS = "axis "
 _WEIGHTED: dict[str, Callable[..., Tensor]] = {
     "sum": masked_sum,
     "mean": masked_mean,
@@ -42,6 +45,20 @@ def check_pattern(pattern: str, reduction: str, axes_lengths: Mapping[str, int])
     return {name: as_size(name, length) for name, length in axes_lengths.items()}
 
 
+def _with_any_axis_name(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+    """Let `x=2` be an axis' length once `x` has been given by position, as it is in einops."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        for name in ("x", "mask", "pattern", "reduction")[: len(args) if kwargs else 0]:
+            if name in kwargs:
+                kwargs[_AXIS + name] = kwargs.pop(name)
+        return function(*args, **kwargs)
+
+    return call
+
+
+@_with_any_axis_name
 def masked_reduce(
     x: Tensor,
     mask: Tensor,
@@ -67,7 +84,8 @@ def masked_reduce(
         >>> masked_reduce(x, mask, "b (w k), b (w k) -> b w", "mean", k=2)
         tensor([[2., 5.]])
     """
-    lengths = check_pattern(pattern, reduction, axes_lengths)
+    named = {name.removeprefix(_AXIS): length for name, length in axes_lengths.items()}
+    lengths = check_pattern(pattern, reduction, named)
     return reduce_by_pattern(x, mask, pattern, reduction, weights, lengths)
 
 

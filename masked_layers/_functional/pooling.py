@@ -16,7 +16,7 @@ from .._kernels import dispatch
 from .._kernels.reference import safe_sqrt
 
 WeightedMode = Literal["mean", "sum", "std", "mean_sqrt_len", "position_weighted"]
-ModeName = Literal[WeightedMode, "max", "min", "first", "last"]
+ModeName = Literal[WeightedMode, "max", "min", "first", "last", "logsumexp"]
 Mode = ModeName | Sequence[ModeName]
 
 WEIGHTED_MODES, MODES = get_args(WeightedMode), get_args(ModeName)
@@ -51,17 +51,17 @@ def masked_pool(
     """Pool each sequence into one vector.
 
     The modes are "mean" (exact, with no eps), "sum", "max", "min", "std" (as `masked_std`),
-    "first" and "last" (included position), "mean_sqrt_len" (`Σ w·x / sqrt(Σ w)`) and
-    "position_weighted" (the mean that weighs the included positions 1, 2, 3...).
+    "first" and "last" (included position), "logsumexp", "mean_sqrt_len" (`Σ w·x / sqrt(Σ w)`)
+    and "position_weighted" (the mean that weighs the included positions 1, 2, 3...).
 
     Args:
         x: `[*, L, C]`.
         mask: `[*, L]`, over the leading axes of `x`. An axis may have size 1.
         mode: A mode, or a list of modes whose results are concatenated.
-        weights: Lined up as `mask` is. Max, min, first and last take none.
+        weights: Lined up as `mask` is. Max, min, first, last and logsumexp take none.
 
     Returns:
-        `[*, C]` for each mode. An empty sequence gives zeros.
+        `[*, C]` for each mode. An empty sequence gives zeros, or -inf for "logsumexp".
 
     Example:
         >>> x = torch.tensor([[[9.0], [3.0], [6.0]]])
@@ -94,6 +94,10 @@ def pool(
         return dispatch.extreme(x, mask, *over, mode == "max")
     if mode in ("first", "last"):
         return dispatch.edge(x, mask, *over, mode == "last")
+    if mode == "logsumexp":
+        if index is None:
+            return dispatch.logsumexp(x, mask, slices)
+        return _segment_logsumexp(x, mask, index, slices)
     if mode == "std":
         return dispatch.variance(x, mask, weights, *over, float_dtype(x), 1, True)
     if mode == "mean_sqrt_len":
@@ -107,6 +111,19 @@ def pool(
     else:
         ranks = ranks.to(widest_float(x.device)) * with_rank(weights, x.ndim)
     return dispatch.weighted_sum(x, mask, ranks, *over, float_dtype(x), True, 0)
+
+
+def _segment_logsumexp(x: Tensor, mask: Tensor, index: Tensor, slices: Slices) -> Tensor:
+    wide, mask = cast(x, work_dtype(x)), with_rank(as_bool(mask), x.ndim)
+    top = dispatch.extreme(wide.detach(), mask, index, slices, True)
+    top = dispatch.fill(top, top.isfinite(), 0)
+    assert slices.segments is not None
+    tops = BySegment(x, mask, with_rank(index, x.ndim), slices.segments).spread(top)
+    powers = dispatch.fill(wide - tops, mask, 0).exp()
+    total = dispatch.weighted_sum(powers, mask, None, index, slices, wide.dtype, False, 0)
+    is_occupied = total != 0
+    logs = dispatch.fill(total, is_occupied, 1).log() + top
+    return cast(dispatch.fill(logs, is_occupied, -torch.inf), float_dtype(x))
 
 
 def _ranks(x: Tensor, mask: Tensor, index: Tensor | None, segments: int | None) -> Tensor:

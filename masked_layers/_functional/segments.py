@@ -28,7 +28,7 @@ def masked_segment_pool(
         mode, weights: As in `masked_pool`.
 
     Returns:
-        `[*, S, C]` for each mode. An empty segment gives zeros.
+        `[*, S, C]` for each mode. An empty segment gives zeros, or -inf for "logsumexp".
 
     Example:
         >>> x, index = torch.tensor([[1.0], [3.0], [5.0], [99.0]]), torch.tensor([0, 0, 1, -1])

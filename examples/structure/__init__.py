@@ -1,0 +1,1 @@
+"""Refining noisy protein backbones, on three loss terms with their own denominators."""

@@ -1,0 +1,112 @@
+"""Products and vector norms."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.alignment import align_for_dim
+from .._core.axes import merge_axes, pad_axis
+from .._core.checks import Dim, check_flag
+from .._core.dtypes import cast, float_dtype, sum_dtype, widest_float, work_dtype
+from .._core.runtime import is_eager_in_reverse_mode, is_free_to_read
+from .._core.slices import Slices
+from .._kernels import dispatch
+from .._kernels.reference import safe_sqrt
+
+
+def masked_prod(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
+    """The product of the included entries, or 1 if there are none.
+
+    The arguments are those of `masked_reductions`. Floats are multiplied in float64, and integers
+    and bools give int64.
+
+    Example:
+        >>> masked_prod(torch.tensor([2.0, 4.0, 0.0]), torch.tensor([1, 1, 0]))
+        tensor(8.)
+    """
+    mask, _, axes = align_for_dim(x, mask, None, dim)
+    check_flag("keepdim", keepdim)
+    wide = widest_float(x.device) if x.is_floating_point() else torch.int64
+    factors = merge_axes(cast(dispatch.fill(x, mask, 1), wide), axes)
+    if is_eager_in_reverse_mode() and not is_free_to_read(factors):
+        product = _ProductWithoutWaiting.apply(factors, axes[0])
+    else:
+        product = factors.prod(axes[0], True)
+    return cast(product if keepdim else product.squeeze(axes), sum_dtype(x, None))
+
+
+class _ProductWithoutWaiting(torch.autograd.Function):
+    """torch.prod's own backward counts the zeros on the host."""
+
+    @staticmethod
+    def forward(ctx: Any, factors: Tensor, axis: int) -> Tensor:
+        ctx.save_for_backward(factors)
+        ctx.axis = axis
+        return factors.prod(axis, True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (factors,), axis = ctx.saved_tensors, ctx.axis
+
+        def of_earlier(values: Tensor) -> Tensor:
+            return pad_axis(values, axis, 1, 0, 1).cumprod(axis).narrow(axis, 0, values.shape[axis])
+
+        return grad * of_earlier(factors) * of_earlier(factors.flip(axis)).flip(axis), None
+
+
+def masked_norm(
+    x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False, *, ord: float = 2
+) -> Tensor:
+    """The vector norm `(Σ |x|^ord)^(1 / ord)` of the included entries, or 0 if there are none.
+
+    Args:
+        x, mask, dim, keepdim: As in `masked_reductions`.
+        ord: As in `torch.linalg.vector_norm`: any number, where 0 counts the entries that are not
+            0, and the infinities give the largest and the smallest magnitude.
+
+    Returns:
+        A tensor of `x`'s dtype. Where the norm is 0, so is its gradient.
+
+    Example:
+        >>> masked_norm(torch.tensor([3.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
+        tensor(5.)
+    """
+    mask, _, axes = align_for_dim(x, mask, None, dim)
+    check_flag("keepdim", keepdim)
+    if not isinstance(ord, (float, int, Real)) or isinstance(ord, bool):
+        raise TypeError(f"ord must be a number, got {ord!r}. For the Frobenius norm, pass 2.")
+    if ord != ord:
+        raise ValueError("ord must be a number or an infinity, got nan.")
+    slices = Slices(axes, keepdim)
+    if ord in (1, 2):
+        # The distance from a zero of a dtype in which no square overflows or vanishes.
+        wide = work_dtype(x) if ord == 1 or x.dtype == torch.float16 else widest_float(x.device)
+        zero, name = x.new_zeros([1] * x.ndim, dtype=wide), "squared" if ord == 2 else "absolute"
+        total = dispatch.pointwise_loss(
+            x, mask, None, zero.expand_as(x), None, slices, wide, False, name, 0
+        )
+        return cast(safe_sqrt(total) if ord == 2 else total, float_dtype(x))
+    sizes = cast(dispatch.fill(x, mask, 0), work_dtype(x)).abs()
+    if ord in (math.inf, -math.inf):
+        norm = dispatch.extreme(sizes, mask, None, slices, ord > 0)
+    elif ord == 0:
+        counted = torch.where(sizes.isnan(), sizes, sizes.sign())
+        norm = dispatch.weighted_sum(counted, mask, None, None, slices, sizes.dtype, False, 0)
+    else:
+        norm = _power_norm(sizes, mask, Slices(axes, True), ord)
+        norm = norm if keepdim else norm.squeeze(axes)
+    return cast(norm, float_dtype(x))
+
+
+def _power_norm(sizes: Tensor, mask: Tensor, slices: Slices, power: float) -> Tensor:
+    """In units of the entry that counts most, so that no power overflows."""
+    unit = dispatch.extreme(sizes.detach(), mask, None, slices, power > 0)
+    is_regular = unit.isfinite() & (unit != 0)
+    counts = is_regular & (sizes != 0)  # the slope of a power at 0 may be infinite
+    ratios = dispatch.fill(sizes, counts, 1) / torch.where(is_regular, unit, 1)
+    powers = dispatch.fill(ratios, counts, 1).pow(power)
+    total = dispatch.weighted_sum(powers, counts, None, None, slices, sizes.dtype, False, 0)
+    return unit * dispatch.fill(total, is_regular, 1).pow(1 / power)

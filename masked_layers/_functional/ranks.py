@@ -1,0 +1,144 @@
+"""The k largest entries, and quantiles."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from .._core.alignment import align_for_axis, align_for_dim, as_bool, check_device
+from .._core.axes import merge_axes, pad_axis, positions_along, span_axes
+from .._core.checks import Dim, as_size, check_choice, check_flag, check_fraction, check_tensor
+from .._core.dtypes import cast, float_dtype, widest_float, work_dtype, worst_value
+from .._core.runtime import is_eager, is_free_to_read
+from .._core.slices import Slices
+from .._kernels import dispatch
+
+Interpolation = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+
+
+def masked_topk(
+    x: Tensor, mask: Tensor, k: int, dim: int = -1, largest: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest included entries, best first, and their positions in `x`.
+
+    Of equal entries the earlier comes first. An included NaN comes before all, in either direction.
+
+    Args:
+        x, mask: As in `masked_reductions`.
+        k: How many. It may exceed the length of the axis.
+        dim: One axis.
+        largest: False for the smallest.
+
+    Returns:
+        `(values, indices)`, with size `k` along `dim`. Where there are too few they are 0 and -1.
+
+    Example:
+        >>> masked_topk(torch.tensor([3.0, 9.0, 5.0]), torch.tensor([1, 0, 1]), 3)
+        (tensor([5., 3., 0.]), tensor([ 2,  0, -1]))
+    """
+    mask, axis = align_for_axis(x, mask, dim)
+    k = as_size("k", k, least=0)
+    check_flag("largest", largest)
+    mask = as_bool(mask)
+    if not is_eager() or k > x.shape[axis]:  # a traced graph may meet any length
+        x, mask = pad_axis(x, axis, 0, k), pad_axis(span_axes(mask, x, (axis,)), axis, 0, k)
+    positions = _best_first(x.detach(), mask, k, axis, largest)
+    exists = mask.expand_as(x).gather(axis, positions)
+    return dispatch.fill(x.gather(axis, positions), exists, 0), torch.where(exists, positions, -1)
+
+
+def _best_first(x: Tensor, mask: Tensor, k: int, axis: int, largest: bool) -> Tensor:
+    """The first `k` positions in an order that the padding cannot change. Excluded ones go last."""
+    if x.dtype.itemsize == 8 or widest_float(x.device) != torch.float64:
+        key = x if largest else -x if x.is_floating_point() else ~x
+        order = key.sort(stable=True, dim=axis, descending=True).indices
+        included = mask.expand_as(x).gather(axis, order).to(torch.uint8)
+        first = included.sort(stable=True, dim=axis, descending=True).indices.narrow(axis, 0, k)
+        return order.gather(axis, first)
+    # torch.topk is faster, but settles ties by the length. In float64 these values have room below
+    # their last bit for the position, and room at both ends to tell infinity from the filler.
+    key = x.double()
+    if is_eager():
+        key.clamp_(-1e60, 1e60)
+    else:  # the ONNX exporter passes numbers through float32
+        bound = key.new_full((), 1e30).square()
+        key = key.maximum(-bound).minimum(bound)
+    key = key if largest else key.neg_()
+    lateness = positions_along(x, axis).double() / 2**52
+    key = torch.addcmul(key, key.abs().add_(1e-45), lateness, value=-1)
+    return dispatch.fill(key, mask, -torch.inf).topk(k, axis).indices
+
+
+def masked_quantile(
+    x: Tensor,
+    mask: Tensor,
+    q: float | Tensor,
+    dim: Dim = -1,
+    keepdim: bool = False,
+    *,
+    interpolation: Interpolation = "linear",
+) -> Tensor:
+    """`torch.quantile` of the included entries, or 0 if there are none.
+
+    Args:
+        x, mask, dim, keepdim: As in `masked_reductions`.
+        q: A number in `[0, 1]`, or a tensor of them with at most one axis, which then comes first
+            in the result.
+        interpolation: "linear", "lower", "higher", "midpoint" or "nearest".
+
+    Example:
+        >>> masked_quantile(torch.tensor([1.0, 5.0, 99.0]), torch.tensor([1, 1, 0]), 0.25)
+        tensor(2.)
+    """
+    mask, _, axes = align_for_dim(x, mask, None, dim)
+    check_flag("keepdim", keepdim)
+    check_choice("interpolation", interpolation, get_args(Interpolation))
+    levels, axis = _check_levels(q, x), axes[0]
+    mask, x = merge_axes(span_axes(as_bool(mask), x, axes), axes), merge_axes(x, axes)
+    if x.shape[axis] == 0:
+        x, mask = pad_axis(x, axis, 0, 1), pad_axis(mask, axis, 0, 1)
+    count = mask.sum(axis, keepdim=True)
+    last = (count - 1).clamp_min(0)
+    rank = levels.reshape([-1 if a == axis else 1 for a in range(x.ndim)]) * last
+    if interpolation in ("linear", "midpoint"):
+        ranks = torch.cat([rank.detach().floor(), rank.detach().ceil()], axis)
+        picked = cast(_pick(x, mask, ranks.long().minimum(last), axis), widest_float(x.device))
+        low, high = picked.unflatten(axis, (2, -1)).unbind(axis)
+        share = cast(rank - rank.detach().floor(), low.dtype) if interpolation == "linear" else 0.5
+        result = torch.where(low.isinf() | high.isinf(), (low + high) / 2, low.lerp(high, share))
+    else:
+        rounding = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
+        result = _pick(x, mask, rounding[interpolation](rank).long().minimum(last), axis)
+    result = dispatch.fill(cast(result, float_dtype(x)), count > 0, 0)
+    if levels.ndim:
+        result, axes = result.unsqueeze(0).transpose(0, axis + 1), tuple([a + 1 for a in axes])
+    return result if keepdim else result.squeeze(axes)
+
+
+def _check_levels(q: float | Tensor, x: Tensor) -> Tensor:
+    """`q` as a tensor, in the dtype in which torch would work out a rank."""
+    if not isinstance(q, Tensor):
+        check_fraction("q", q)
+        return x.new_full((), q, dtype=work_dtype(x))
+    check_tensor("q", q)
+    if q.ndim > 1:
+        raise ValueError(f"q must have at most one axis, got shape {list(q.shape)}.")
+    if q.ndim:
+        check_device("q", q, x)
+    for level in q.flatten().tolist() if is_free_to_read(q) else ():
+        check_fraction("q", level)
+    return cast(q, work_dtype(q))
+
+
+def _pick(x: Tensor, mask: Tensor, ranks: Tensor, axis: int) -> Tensor:
+    """The included entries of these ranks, or NaN if one is included."""
+    filler = worst_value(x.dtype, largest=False)
+    filled = dispatch.fill(x.detach(), mask, filler)
+    # ONNX has no stable sort, and no gradient that would show the difference.
+    ordered, order = filled.sort(stable=True, dim=axis) if is_eager() else filled.sort(axis)
+    ranks = ranks.expand([-1 if a == axis else size for a, size in enumerate(x.shape)])
+    # The first NaN, or else the largest entry, which stands in where the filler ties with it.
+    top = dispatch.locate_extreme(x.detach(), mask, Slices((axis,), True), True).clamp_min(0)
+    takes_top = x.detach().gather(axis, top).isnan() | (ordered.gather(axis, ranks) == filler)
+    picked = x.gather(axis, torch.where(takes_top, top, order.gather(axis, ranks)))
+    return dispatch.fill(picked, mask.any(axis, True), 0)

@@ -1,0 +1,1 @@
+"""Geometry of points with missing ones. masked_layers.structure is its public face."""

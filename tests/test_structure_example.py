@@ -1,0 +1,145 @@
+"""The refiner, cut down to a few steps, and the files that it reads."""
+
+import gzip
+import math
+import os
+import sys
+
+import biotite.structure as biotite
+import numpy as np
+import pytest
+import torch
+from biotite.structure.io import save_structure
+from torch.testing import assert_close
+
+import masked_layers as ml
+from examples.cli import DataError
+from examples.structure import __main__ as example
+from examples.structure import backbones
+from examples.structure.data import NoisyBackbones, collate
+from examples.structure.model import Refiner
+
+ATOMS = torch.arange(60.0).view(5, 4, 3) / 4
+ATOMS[2], ATOMS[3, 3] = math.nan, math.nan
+
+
+@pytest.fixture
+def main(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["structure"])
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # Lightning notes its seed there
+    return lambda *args: example.main(
+        [*map(str, args), "--drift_steps=2", "--trainer.max_epochs=1"]
+    )
+
+
+def write_structure(file):
+    """Written by biotite: the chain, with a modified residue, and then a calcium ion and water."""
+    rows = [
+        (xyz, i + 1, "MSE" if i == 1 else "ALA", name, name[0])
+        for i, residue in enumerate(ATOMS.tolist())
+        for name, xyz in zip(backbones.ATOMS, residue, strict=True)
+        if math.isfinite(xyz[0])
+    ]
+    rows += [([9, 9, 9], 6, "CA", "CA", "CA"), ([8, 8, 8], 7, "HOH", "O", "O")]
+    atoms = biotite.AtomArray(len(rows))
+    fields = map(np.array, zip(*rows, strict=True))
+    atoms.coord, atoms.res_id, atoms.res_name, atoms.atom_name, atoms.element = fields
+    atoms.chain_id[:], atoms.hetero = "A", atoms.res_name != "ALA"
+    for name in ("occupancy", "b_factor"):
+        atoms.set_annotation(name, np.ones(len(rows)))
+    save_structure(file, atoms)
+    return file
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_it_learns_and_only_exact_averaging_follows_the_uncut_run(main, tmp_path):
+    results = main("--data.crops=1200", "--data.longest_crop=24")
+    rmsd, lddt = ({s: np.mean(v) for s, v in stages.items()} for stages in results.scores.values())
+    assert rmsd["after"] < rmsd["before"] - 0.1
+    assert lddt["after"] > lddt["before"] + 0.02
+    assert results.distances["ExactLossAveraging"][-1] < 1e-10
+    assert results.distances["stock Lightning"][-1] > 1e-5
+    assert (tmp_path / "runs" / "structure.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("ids", "title"),
+    [(["a", "b"], "1 held out, and 1 to"), (["a", "a"], "2 held out, and generated ones")],
+)
+def test_the_released_command_takes_any_small_file(ids, title, main):
+    coords = np.random.default_rng(0).random((5, 4, 3)).astype(np.float16)
+    np.savez("chains.npz", coords=coords, lengths=[2.0, 3.0], ids=ids)
+    assert main("chains.npz", "--data.crops=32").title.startswith(f"2 chains: {title}")
+
+
+def test_the_refiner_ignores_padding_and_turns_with_its_input():
+    data, model = NoisyBackbones(crops=3), Refiner().double()
+    data.setup("fit")
+    for step in model.steps:
+        torch.nn.init.normal_(step.pull.weight)
+    noisy, _, present = collate(data.train)
+    together = model(noisy, present)[0]
+    for i, item in enumerate(data.train):
+        alone = collate([item])
+        turned = model(alone.noisy.double().roll(1, -1) + 5, alone.present)[0]
+        back = ml.fill_padding(turned.roll(-1, -1) - 5, alone.present)
+        assert_close(together[i, : len(item.true)], back[0])
+
+
+def test_generated_chains_have_the_spacing_of_real_ones():
+    for chain in backbones.generate(3):
+        steps = chain.atoms[:, backbones.CA].diff(dim=0).norm(dim=1)
+        assert (steps[steps.isfinite()] - 3.8).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("suffix", [".pdb", ".cif"])
+@pytest.mark.parametrize(
+    ("ending", "save"),
+    [
+        ("", str.encode),
+        ("", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
+        (".gz", lambda text: gzip.compress(text.encode())),
+    ],
+    ids=["plain", "windows", "gzip"],
+)
+def test_structure_files_as_people_save_them(suffix, ending, save, tmp_path):
+    text = write_structure(tmp_path / f"plain{suffix}").read_text()
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / f"1ABC{suffix.upper()}{ending}").write_bytes(save(text))
+    (chain,) = backbones.read([tmp_path / "own"])
+    assert_close(chain.atoms, ATOMS, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: b"", "Empty file"),
+        (lambda text: b"<html>", "no residue with N, CA and C"),
+        (lambda text: text.encode("utf-16"), "utf-8"),
+        (lambda text: (text + text).encode(), "defined twice"),
+        (lambda text: text.replace("0.250", "0,250").encode(), "Invalid or missing coordinate"),
+    ],
+)
+def test_a_bad_structure_file_is_named_with_the_cause(change, message, tmp_path):
+    file = write_structure(tmp_path / "own.pdb")
+    file.write_bytes(change(file.read_text()))
+    with pytest.raises(DataError, match=f"own.pdb.*{message}"):
+        backbones.read([file])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"lengths": [2, 4]}, r"coords must be \[6, 4, 3\]"),
+        ({"lengths": [2.5, 2.5]}, "whole numbers"),
+        ({"lengths": [-1, 6]}, "whole numbers"),
+        ({"lengths": [2, 3], "ids": ["a"]}, "must name 2 chains"),
+        ({}, "missing.*lengths"),
+    ],
+)
+def test_bad_arrays_are_named_with_the_cause(arrays, message, tmp_path):
+    np.savez(tmp_path / "own.npz", coords=ATOMS, **arrays)
+    with pytest.raises(DataError, match=f"own.npz.*{message}"):
+        backbones.read([tmp_path / "own.npz"])
