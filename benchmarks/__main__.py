@@ -118,8 +118,8 @@ def models(options: argparse.Namespace) -> None:
 
 def averaging(options: argparse.Namespace) -> None:
     for example in EXAMPLES:
-        share = share_of_training(example, options.device.type)
-        print(f"ExactLossAveraging takes {share:.2%} of the time that the {example} trains.")
+        for account, share in share_of_training(example, options.device.type).items():
+            print(f"In the {example}, {account} takes {share:.2%} of the training time.")
 
 
 PARTS = {part.__name__: part for part in (table, sweep, scaling, models, averaging)}

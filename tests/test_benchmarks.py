@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks.contenders import OPERATIONS
 from benchmarks.measure import peak_bytes
-from benchmarks.rows import Row
+from benchmarks.rows import OPERATIONS, Row
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +18,7 @@ def _eager_and_restored(monkeypatch):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_contender_computes_what_ours_does(name, device):
-    shape = (2, 8, 8, 4) if "pair" in name else (2, 32, 32)
+    shape = (2, 8, 8, 4) if "pair" in name else (2, 48, 48)
     jobs = Row(name, shape, backward=OPERATIONS[name].has_gradient).jobs(device, "all")
     peers = [job for peer, job in jobs.items() if peer not in ("ours", "unmasked")]
     assert peers

@@ -111,6 +111,11 @@ def dense_argmax(x, w, axes):
     return hidden(x, w, axes).argmax(axes[0], True).where(w.sum(axes, True) > 0, -1)
 
 
+def dense_norm(x, w, axes):
+    squares = (x * w).square().sum(axes, True)
+    return squares.where(squares > 0, 1).sqrt() * (squares > 0)
+
+
 # The oracle takes weights that are 0 where excluded. Then: the options, and whether it is weighted.
 ALONG_AXES = {
     "sum": (lambda x, w, a: (x * w).sum(a, True), {"keepdim": True}, True),
@@ -129,6 +134,7 @@ ALONG_AXES = {
     "logsumexp": (dense_logsumexp, {"keepdim": True}, False),
     "softmax": (lambda x, w, a: dense_log_softmax(x, w, a).exp(), {}, False),
     "log_softmax": (dense_log_softmax, {}, False),
+    "norm": (dense_norm, {"keepdim": True}, False),
 }
 
 
@@ -151,6 +157,49 @@ def test_reductions_of_random_tensors(name, seed, kernels, threads):
         kernels,
         scale,
     )
+
+
+def dense_hold(x, included, axis):
+    latest = torch.arange(x.shape[axis]).where(included.movedim(axis, -1), -1).cummax(-1).values
+    return (x.movedim(axis, -1).gather(-1, latest.clamp_min(0)) * (latest >= 0)).movedim(-1, axis)
+
+
+def dense_discounted(x, included, axis):
+    powers = 0.999 ** included.double().cumsum(axis)
+    return (x * included / powers).cumsum(axis) * powers * included
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_ordered_operations_of_random_tensors(seed, kernels, threads):
+    rng = random.Random(seed)
+    (x, mask, _), (included, _) = random_inputs(rng, FLOATS[seed % 4])
+    axis, reverse, k = rng.randrange(x.ndim), rng.random() < 0.5, rng.choice([1, 2, 9, 300])
+    threads(rng.randint(1, 3))
+
+    def turned(tensor):
+        return tensor.flip(axis) if reverse else tensor
+
+    for ours, oracle in (
+        (lambda x: ml.fill_forward(x, mask, axis, reverse=reverse), dense_hold),
+        (
+            lambda x: ml.masked_cumsum(x, mask, axis, discount=0.999, reverse=reverse),
+            dense_discounted,
+        ),
+    ):
+        compare(ours, lambda x, f=oracle: turned(f(turned(x), turned(included), axis)), x, kernels)
+    compare(
+        lambda x: ml.masked_prod(x, mask, axis),
+        lambda x: x.where(included, 1).prod(axis),
+        (x.detach().float() - 1).div(300).exp().to(x.dtype),
+        kernels,
+    )
+    ordered, order = (
+        x.detach().where(included, -math.inf).sort(stable=True, dim=axis, descending=True)
+    )
+    wanted = order.where(ordered > -math.inf, -1).movedim(axis, -1)
+    with kernels.alone():
+        found = ml.masked_topk(x, mask, k, axis)[1].movedim(axis, -1)
+    assert torch.equal(found, F.pad(wanted, (0, k - wanted.shape[-1]), value=-1))
 
 
 def dense_edge(x, w, axes, pick):

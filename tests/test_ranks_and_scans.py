@@ -9,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers._functional import products
+from masked_layers._kernels import reference_order
 
 INF = math.inf
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.uint8]
@@ -29,7 +29,7 @@ def awkward(dtype, shape):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize(("length", "k"), [(6, 0), (6, 4), (6, 9), (400, 3), (400, 150)])
-def test_topk_is_a_stable_sort_of_the_included(dtype, largest, length, k):
+def test_topk_is_a_stable_sort_of_the_included(dtype, largest, length, k, backend):
     x, mask = awkward(dtype, (20, length)), torch.rand(20, length) < torch.rand(20, 1)
     values, indices = ml.masked_topk(x.T, mask.T, k, 0, largest)
     for row, m, found, positions in zip(x.tolist(), mask, values.T, indices.T, strict=True):
@@ -40,7 +40,7 @@ def test_topk_is_a_stable_sort_of_the_included(dtype, largest, length, k):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("largest", [True, False])
-def test_an_included_nan_comes_first(dtype, largest):
+def test_an_included_nan_comes_first(dtype, largest, backend):
     x = torch.tensor([math.nan, INF, math.nan, -INF], dtype=dtype)
     assert ml.masked_topk(x, torch.tensor([0, 1, 1, 1]), 1, -1, largest)[1].tolist() == [2]
 
@@ -70,8 +70,8 @@ def test_quantiles_at_the_ends_of_the_range():
 
 
 @pytest.mark.parametrize("may_look", [True, False], ids=["cpu", "as_on_an_accelerator"])
-def test_a_product_with_zeros_has_true_gradients(may_look, monkeypatch):
-    monkeypatch.setattr(products, "is_free_to_read", lambda _: may_look)
+def test_a_product_with_zeros_has_true_gradients(may_look, monkeypatch, backend):
+    monkeypatch.setattr(reference_order, "is_free_to_read", lambda _: may_look)
     x = torch.tensor([[2, 0, 3, 0], [0, 0, 3, 5], [2, 4, 3, 7]], dtype=torch.float64)
     inputs = (x.requires_grad_(), torch.tensor([1, 1, 1, 0]))
     assert torch.autograd.grad(ml.masked_prod(*inputs).sum(), x)[0][0].tolist() == [0, 6, 0, 0]
@@ -79,9 +79,17 @@ def test_a_product_with_zeros_has_true_gradients(may_look, monkeypatch):
     assert gradgradcheck(ml.masked_prod, inputs)
 
 
-def test_a_product_overflows_only_if_its_result_does():
-    x = torch.tensor([1e30, 1e30, 1e-30, 1e-30])
-    assert_close(ml.masked_prod(x, torch.ones(4)), torch.tensor(1.0))
+def test_a_product_may_leave_float32s_range_on_the_way(backend):
+    assert (
+        ml.masked_prod(torch.tensor([2.0**100, 2.0**100, 2.0**-100, 2.0**-100]), torch.ones(4)) == 1
+    )
+
+
+def test_with_the_kernels_it_may_leave_float64s_too(kernels):
+    x = torch.tensor([2.0**100, 2.0**100, 2.0**-100, 2.0**-100] * 200, requires_grad=True)
+    result = ml.masked_prod(x, torch.ones(1))
+    assert (result, torch.autograd.grad(result, x)[0].tolist()) == (1, (1 / x).tolist())
+    assert ml.masked_prod(x.view(200, 4), torch.ones(1), 0).tolist() == [INF, INF, 0, 0]
 
 
 @pytest.mark.parametrize("order", [2, 1, 0, 0.5, 3, -1, INF, -INF])
@@ -107,7 +115,7 @@ def test_a_norm_of_nothing_or_of_zeros_has_zero_gradient_and_nan_shows(order, ba
 @pytest.mark.parametrize("discount", [0, 0.5, 0.9999, 1])
 @pytest.mark.parametrize("length", [1, 8, 9, 65, 100_000])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_running_sums_equal_a_recursive_filter_without_drift(discount, length, reverse):
+def test_running_sums_equal_a_recursive_filter_without_drift(discount, length, reverse, backend):
     x, mask = torch.rand(length, 2) + 1, torch.rand(length, 2) < 0.7
     result = ml.masked_cumsum(x.requires_grad_(), mask, 0, discount=discount, reverse=reverse)
     (slope,) = torch.autograd.grad(result, x, x.detach())
@@ -120,13 +128,13 @@ def test_running_sums_equal_a_recursive_filter_without_drift(discount, length, r
 
 
 @pytest.mark.parametrize("discount", [0.9, 1])
-def test_a_nan_reaches_only_what_comes_after_it(discount):
+def test_a_nan_reaches_only_what_comes_after_it(discount, backend):
     x = torch.ones(100).index_fill(0, torch.tensor(50), math.nan)
     found = ml.masked_cumsum(x, torch.ones(100), discount=discount).isnan()
     assert torch.equal(found, torch.arange(100) >= 50)
 
 
-def test_fill_forward_in_reverse():
+def test_fill_forward_in_reverse(backend):
     x, mask = torch.tensor([[9, 2, 9, 5, 9]] * 2), torch.tensor([[0, 1, 0, 1, 0], [1, 0, 0, 0, 0]])
     assert ml.fill_forward(x, mask, reverse=True).tolist() == [[2, 2, 5, 5, 0], [9, 0, 0, 0, 0]]
 

@@ -19,6 +19,7 @@ class Slices(NamedTuple):
     # Whether a sum's order must ignore left padding and holes, which can cost a copy.
     is_pooled: bool = False
     # If given, an index shares the one reduced axis, the last but one, among this many segments.
+    # To locate_top, which takes no index, it is the number of places on its list.
     segments: int | None = None
 
 

@@ -2,19 +2,15 @@
 
 import math
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.alignment import align_for_dim
-from .._core.axes import merge_axes, pad_axis
 from .._core.checks import Dim, check_flag
-from .._core.dtypes import cast, float_dtype, sum_dtype, widest_float, work_dtype
-from .._core.runtime import is_eager_in_reverse_mode, is_free_to_read
+from .._core.dtypes import cast, float_dtype, sum_dtype, work_dtype
 from .._core.slices import Slices
 from .._kernels import dispatch
-from .._kernels.reference import safe_sqrt
 
 
 def masked_prod(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
@@ -29,32 +25,7 @@ def masked_prod(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -
     """
     mask, _, axes = align_for_dim(x, mask, None, dim)
     check_flag("keepdim", keepdim)
-    wide = widest_float(x.device) if x.is_floating_point() else torch.int64
-    factors = merge_axes(cast(dispatch.fill(x, mask, 1), wide), axes)
-    if is_eager_in_reverse_mode() and not is_free_to_read(factors):
-        product = _ProductWithoutWaiting.apply(factors, axes[0])
-    else:
-        product = factors.prod(axes[0], True)
-    return cast(product if keepdim else product.squeeze(axes), sum_dtype(x, None))
-
-
-class _ProductWithoutWaiting(torch.autograd.Function):
-    """torch.prod's own backward counts the zeros on the host."""
-
-    @staticmethod
-    def forward(ctx: Any, factors: Tensor, axis: int) -> Tensor:
-        ctx.save_for_backward(factors)
-        ctx.axis = axis
-        return factors.prod(axis, True)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (factors,), axis = ctx.saved_tensors, ctx.axis
-
-        def of_earlier(values: Tensor) -> Tensor:
-            return pad_axis(values, axis, 1, 0, 1).cumprod(axis).narrow(axis, 0, values.shape[axis])
-
-        return grad * of_earlier(factors) * of_earlier(factors.flip(axis)).flip(axis), None
+    return dispatch.product(x, mask, Slices(axes, keepdim), sum_dtype(x, None))
 
 
 def masked_norm(
@@ -82,13 +53,7 @@ def masked_norm(
         raise ValueError("ord must be a number or an infinity, got nan.")
     slices = Slices(axes, keepdim)
     if ord in (1, 2):
-        # The distance from a zero of a dtype in which no square overflows or vanishes.
-        wide = work_dtype(x) if ord == 1 or x.dtype == torch.float16 else widest_float(x.device)
-        zero, name = x.new_zeros([1] * x.ndim, dtype=wide), "squared" if ord == 2 else "absolute"
-        total = dispatch.pointwise_loss(
-            x, mask, None, zero.expand_as(x), None, slices, wide, False, name, 0
-        )
-        return cast(safe_sqrt(total) if ord == 2 else total, float_dtype(x))
+        return dispatch.norm(x, mask, slices, ord == 2)
     sizes = cast(dispatch.fill(x, mask, 0), work_dtype(x)).abs()
     if ord in (math.inf, -math.inf):
         norm = dispatch.extreme(sizes, mask, None, slices, ord > 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.alignment import align_for_axis, align_for_dim, as_bool, check_device
-from .._core.axes import merge_axes, pad_axis, positions_along, span_axes
+from .._core.axes import merge_axes, pad_axis, span_axes
 from .._core.checks import Dim, as_size, check_choice, check_flag, check_fraction, check_tensor
 from .._core.dtypes import cast, float_dtype, widest_float, work_dtype, worst_value
 from .._core.runtime import is_eager, is_free_to_read
@@ -39,34 +39,10 @@ def masked_topk(
     mask, axis = align_for_axis(x, mask, dim)
     k = as_size("k", k, least=0)
     check_flag("largest", largest)
-    mask = as_bool(mask)
     if not is_eager() or k > x.shape[axis]:  # a traced graph may meet any length
         x, mask = pad_axis(x, axis, 0, k), pad_axis(span_axes(mask, x, (axis,)), axis, 0, k)
-    positions = _best_first(x.detach(), mask, k, axis, largest)
-    exists = mask.expand_as(x).gather(axis, positions)
-    return dispatch.fill(x.gather(axis, positions), exists, 0), torch.where(exists, positions, -1)
-
-
-def _best_first(x: Tensor, mask: Tensor, k: int, axis: int, largest: bool) -> Tensor:
-    """The first `k` positions in an order that the padding cannot change. Excluded ones go last."""
-    if x.dtype.itemsize == 8 or widest_float(x.device) != torch.float64:
-        key = x if largest else -x if x.is_floating_point() else ~x
-        order = key.sort(stable=True, dim=axis, descending=True).indices
-        included = mask.expand_as(x).gather(axis, order).to(torch.uint8)
-        first = included.sort(stable=True, dim=axis, descending=True).indices.narrow(axis, 0, k)
-        return order.gather(axis, first)
-    # torch.topk is faster, but settles ties by the length. In float64 these values have room below
-    # their last bit for the position, and room at both ends to tell infinity from the filler.
-    key = x.double()
-    if is_eager():
-        key.clamp_(-1e60, 1e60)
-    else:  # the ONNX exporter passes numbers through float32
-        bound = key.new_full((), 1e30).square()
-        key = key.maximum(-bound).minimum(bound)
-    key = key if largest else key.neg_()
-    lateness = positions_along(x, axis).double() / 2**52
-    key = torch.addcmul(key, key.abs().add_(1e-45), lateness, value=-1)
-    return dispatch.fill(key, mask, -torch.inf).topk(k, axis).indices
+    positions = dispatch.locate_top(x.detach(), mask, Slices((axis,), True, False, k), largest)
+    return dispatch.fill(x.gather(axis, positions.clamp_min(0)), positions >= 0, 0), positions
 
 
 def masked_quantile(
@@ -101,15 +77,17 @@ def masked_quantile(
     last = (count - 1).clamp_min(0)
     rank = levels.reshape([-1 if a == axis else 1 for a in range(x.ndim)]) * last
     if interpolation in ("linear", "midpoint"):
-        ranks = torch.cat([rank.detach().floor(), rank.detach().ceil()], axis)
+        below = rank.detach().floor()
+        ranks = torch.cat([below, rank.detach().ceil()], axis)
         picked = cast(_pick(x, mask, ranks.long().minimum(last), axis), widest_float(x.device))
         low, high = picked.unflatten(axis, (2, -1)).unbind(axis)
-        share = cast(rank - rank.detach().floor(), low.dtype) if interpolation == "linear" else 0.5
-        result = torch.where(low.isinf() | high.isinf(), (low + high) / 2, low.lerp(high, share))
+        share = cast(rank - below, low.dtype) if interpolation == "linear" else 0.5
+        middle = low / 2 + high / 2  # where one is infinite, lerp would give NaN
+        result = torch.where(middle.isinf(), middle, low.lerp(high, share))
     else:
         rounding = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
         result = _pick(x, mask, rounding[interpolation](rank).long().minimum(last), axis)
-    result = dispatch.fill(cast(result, float_dtype(x)), count > 0, 0)
+    result = cast(result, float_dtype(x))
     if levels.ndim:
         result, axes = result.unsqueeze(0).transpose(0, axis + 1), tuple([a + 1 for a in axes])
     return result if keepdim else result.squeeze(axes)
@@ -138,7 +116,8 @@ def _pick(x: Tensor, mask: Tensor, ranks: Tensor, axis: int) -> Tensor:
     ordered, order = filled.sort(stable=True, dim=axis) if is_eager() else filled.sort(axis)
     ranks = ranks.expand([-1 if a == axis else size for a, size in enumerate(x.shape)])
     # The first NaN, or else the largest entry, which stands in where the filler ties with it.
-    top = dispatch.locate_extreme(x.detach(), mask, Slices((axis,), True), True).clamp_min(0)
+    top = dispatch.locate_extreme(x.detach(), mask, Slices((axis,), True), True)
+    is_occupied, top = top >= 0, top.clamp_min(0)
     takes_top = x.detach().gather(axis, top).isnan() | (ordered.gather(axis, ranks) == filler)
     picked = x.gather(axis, torch.where(takes_top, top, order.gather(axis, ranks)))
-    return dispatch.fill(picked, mask.any(axis, True), 0)
+    return dispatch.fill(picked, is_occupied, 0)

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core import runtime
 from .._core.alignment import as_bool, check_weights, with_rank
 from .._core.checks import check_index, check_range
-from . import reference
+from . import reference, reference_order
 from .cpu import backward, forward, library
 from .cpu.launch import BadValueError, execute
 from .cpu.plan import plan
@@ -26,7 +26,7 @@ observers: list[Callable[["Primitive", Sequence[Any]], Any]] = []
 
 
 class Primitive:
-    """Call it with the arguments of the function of that name in reference.py.
+    """Call it with the arguments of the function of that name in the reference.
 
     Args:
         operands: The names of the tensor arguments, which come first.
@@ -38,6 +38,7 @@ class Primitive:
     ) -> None:
         self.name, self.operands, self.keeps = name, tuple(operands.split()), keeps
         self.count, self.cpu_call = len(self.operands), getattr(forward, name)
+        self.reference = (vars(reference) | vars(reference_order))[name]
 
     def __call__(self, *arguments: Any) -> Any:
         if observers and not torch.compiler.is_compiling():
@@ -80,7 +81,7 @@ class Primitive:
         raise unexplained
 
     def by_reference(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
-        return getattr(reference, self.name)(*self.checked(operands, options), *options)
+        return self.reference(*self.checked(operands, options), *options)
 
     def checked(self, operands: Sequence[Any], options: Sequence[Any]) -> list[Any]:
         """The operands as the reference takes them."""
@@ -178,3 +179,8 @@ softmax = Primitive("softmax", "x mask", keeps="result")
 logsumexp = Primitive("logsumexp", "x mask")
 negative_log_likelihood = Primitive("negative_log_likelihood", "x mask labels")
 pointwise_loss = Primitive("pointwise_loss", "x mask weights target pos_weight")
+norm = Primitive("norm", "x mask")
+product = Primitive("product", "x mask")
+running_sum = Primitive("running_sum", "x mask", keeps="nothing")
+hold = Primitive("hold", "x mask", keeps="nothing")
+locate_top = Primitive("locate_top", "x mask")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._core.axes import merge_axes, reduced_shape, span_axes
-from .._core.dtypes import cast, float_dtype, loss_dtype, work_dtype, worst_value
+from .._core.dtypes import cast, float_dtype, loss_dtype, widest_float, work_dtype, worst_value
 from .._core.runtime import may_be_differentiated
 from .._core.slices import AlongAxes, Grouping, Slices, group
 
@@ -234,6 +234,15 @@ def normalise(
         return result
     mean = (moments.estimate + moments.offset).detach()
     return result, moments.weight.expand_as(mean), mean, moments.variance.detach()
+
+
+def norm(x: Tensor, mask: Tensor, slices: Slices, is_root: bool) -> Tensor:
+    """`sqrt(Σ x²)`, or else `Σ |x|`."""
+    # In a dtype in which no square overflows or vanishes.
+    wide = widest_float(x.device) if is_root and x.dtype != torch.float16 else work_dtype(x)
+    terms = cast(fill(x, mask, 0), wide)
+    total = AlongAxes(x, slices.axes).sum(terms.square() if is_root else terms.abs(), wide)
+    return _finish(safe_sqrt(total) if is_root else total, slices, float_dtype(x))
 
 
 def _has_no_entries(x: Tensor, slices: Slices) -> bool:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .._core.alignment import as_bool
+from .._core.axes import pad_axis
 from .._core.checks import check_non_negative, check_positive
 from .._core.dtypes import cast, widest_float
 from .._core.slices import Slices
 from .._kernels import dispatch
-from .._kernels.reference import safe_sqrt
 from .arguments import (
     FRAME,
     at_least_float32,
@@ -135,8 +135,10 @@ def fape(
     into, found = _into_frames(frames, frame_mask, points, point_mask)
     into_target, true = _into_frames(target_frames, frame_mask, target_points, point_mask)
     # So that one matrix product gives every difference. In float64 it neither cancels nor is TF32.
-    rows, columns = torch.cat([into, -into_target], -1).flatten(-2), torch.cat([found, true], -1)
-    errors = partial(_sum_errors, clamp, eps, dtype)
+    rows, columns = torch.cat([into, -into_target], -1), torch.cat([found, true], -1)
+    # A fourth coordinate, which meets the points' last column of ones, adds eps to each square.
+    fourth = pad_axis(torch.full_like(rows[..., :1, :1], eps**0.5), rows.ndim - 1, 7, 0)
+    rows, errors = torch.cat([rows, fourth], -2).flatten(-2), partial(_sum_errors, clamp, dtype)
     sums = reduce_pairs(errors, rows, frame_mask, columns, point_mask, pair_mask)
     total, count = sums.sum(-2).unbind(-1)
     return cast(total / (count.clamp_min(1) * length_scale), dtype)
@@ -155,15 +157,15 @@ def _into_frames(
 
 
 def _sum_errors(
-    clamp: float | None, eps: float, dtype: torch.dtype, rows: Side, columns: Side, pairs: Tensor
+    clamp: float | None, dtype: torch.dtype, rows: Side, columns: Side, pairs: Tensor
 ) -> Tensor:
     """Each frame's total error and its number of pairs."""
-    others, wide = columns.features.mT, rows.features.dtype
-    x, y, z = (cast(row @ others, dtype) for row in rows.features.split(8, -1))
-    squares = (x.square() + eps).addcmul(y, y).addcmul(z, z)
-    errors = squares.sqrt() if eps else safe_sqrt(squares)
+    *leading, count, _ = rows.features.shape
+    products = rows.features.reshape(*leading, 4 * count, 8) @ columns.features.mT
+    offsets = cast(products, dtype).reshape(*leading, count, 4, pairs.shape[-1])
+    errors = dispatch.norm(offsets, pairs.unsqueeze(-2), Slices((pairs.ndim - 1,)), True)
     errors = errors if clamp is None else errors.clamp_max(clamp)
+    total = cast(errors.sum(-1), products.dtype)
     slices = Slices((pairs.ndim - 1,))
-    total = dispatch.weighted_sum(errors, pairs, None, None, slices, dtype, False, 0)
-    count = dispatch.total_weight(errors.detach(), pairs, None, None, slices, wide)
-    return torch.stack([cast(total, wide), count], -1)
+    size = dispatch.total_weight(errors.detach(), pairs, None, None, slices, total.dtype)
+    return torch.stack([total, size], -1)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -83,36 +82,50 @@ def _reduce_group(
     rows, row_mask = _trimmed(row_features, row_mask)
     columns, column_mask = _trimmed(column_features, column_mask)
 
-    def reduce_block(features: Tensor, positions: Tensor, mask: Tensor, others: Tensor) -> Tensor:
-        pairs = mask.unsqueeze(2) & column_mask.unsqueeze(1)
+    def reduce_block(part: slice, features: Tensor, others: Tensor) -> Tensor:
+        pairs, positions = row_mask[:, part, None] & column_mask[:, None], rows.positions[:, part]
         if pair_mask is not None:
             lines = pair_mask.gather(1, positions.unsqueeze(2).expand(-1, -1, pair_mask.shape[2]))
             pairs = pairs & lines.gather(2, columns.positions.unsqueeze(1).expand_as(pairs))
         return function(Side(features, positions), Side(others, columns.positions), pairs)
 
     height = max(1, budget // max(1, column_mask.numel()))
-    blocks = zip(*(t.split(height, 1) for t in (*rows, row_mask)), strict=True)
-    run: Any = partial(_Recomputed.apply, reduce_block) if is_recomputed else reduce_block
-    found = torch.cat([run(*block, columns.features) for block in blocks], 1)
+    parts = [slice(start, start + height) for start in range(0, max(1, row_mask.shape[1]), height)]
+    if is_recomputed:
+        found = _Recomputed.apply(reduce_block, parts, rows.features, columns.features)
+    else:
+        found = torch.cat(
+            [reduce_block(p, rows.features[:, p], columns.features) for p in parts], 1
+        )
     result = found.new_zeros(*row_features.shape[:2], found.shape[2])
     return result.scatter(1, rows.positions.unsqueeze(2).expand_as(found), found)
 
 
 class _Recomputed(torch.autograd.Function):
-    """A checkpoint of one block. torch's own would import the compiler, and keep its graph."""
+    """Keeps nothing of a block, not even a small result, which would fragment the heap."""
 
     @staticmethod
-    def forward(ctx: Any, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        ctx.function = function
-        ctx.save_for_backward(*inputs)
-        return function(*inputs)
+    def forward(
+        ctx: Any, function: Callable[..., Tensor], parts: list[slice], rows: Tensor, columns: Tensor
+    ) -> Tensor:
+        ctx.function, ctx.parts = function, parts
+        ctx.save_for_backward(rows, columns)
+        for part in parts:
+            found = function(part, rows[:, part], columns)
+            if part is parts[0]:
+                result = found.new_empty(*rows.shape[:2], found.shape[2])
+            result[:, part] = found
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs, create_graph = ctx.needs_input_grad[1:], torch.is_grad_enabled()
-        with torch.enable_grad(), without_autocast(grad):
-            inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-            result = ctx.function(*inputs)
-        wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-        found = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
-        return None, *[next(found) if need else None for need in needs]
+        (rows, columns), create_graph = ctx.saved_tensors, torch.is_grad_enabled()
+        grad_rows, grad_columns = grad.new_zeros(rows.shape), grad.new_zeros(columns.shape)
+        for part in ctx.parts:
+            with torch.enable_grad(), without_autocast(grad):
+                inputs = [t.clone().requires_grad_() for t in (rows[:, part], columns)]
+                result = ctx.function(part, *inputs)
+            found = torch.autograd.grad(result, inputs, grad[:, part], create_graph=create_graph)
+            grad_rows[:, part] = found[0]
+            grad_columns += found[1]
+        return None, None, grad_rows, grad_columns

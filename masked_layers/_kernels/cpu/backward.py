@@ -28,6 +28,9 @@ _VARIANCE = _of_reduction("variance_backward", WEIGHTS, OTHER)
 _EXTREME = _of_reduction("extreme_backward", OTHER)
 _EDGE = _of_reduction("edge_backward", OTHER, reads_x=False, columns="last")
 _LOGSUMEXP = _of_reduction("softmax", OTHER)
+_NORM = _of_reduction("norm_backward")
+_PRODUCT = _of_reduction("product_backward")
+_COLLECT = Kernel("collect", maps=True, is_sequential=True)
 _LOSS = Kernel("loss_backward", maps=True, has_grad_per_slice=True)
 _NORMALISE = Kernel("normalise_backward", (X, MASK, WEIGHTS, OTHER, GRAD), maps=True)
 _SOFTMAX = Kernel("softmax_backward", (X, MASK, GRAD), maps=True)
@@ -145,3 +148,21 @@ def pointwise_loss(
     # The losses whose target's gradient is taken here are symmetric.
     grad_x = slope(x, target) if needs[0] else None
     return grad_x, None, None, slope(target, x) if needs[3] else None, None
+
+
+def norm(grad: Tensor, _: Needs, x: Tensor, mask: Tensor, *options: Any) -> Gradients:
+    return launch(_NORM, *forward.norm(x, *options)[1:], x, mask, grad), None
+
+
+def product(grad: Tensor, _: Needs, x: Tensor, mask: Tensor, *options: Any) -> Gradients:
+    return launch(_PRODUCT, *forward.product(x, *options)[1:], x, mask, grad), None
+
+
+def running_sum(grad: Tensor, _: Needs, x: Any, mask: Tensor, *options: Any) -> Gradients:
+    slices, dtype, discount, reverse = options
+    call = forward.running_sum(grad, slices, dtype, discount, not reverse)
+    return launch(*call, grad, mask), None
+
+
+def hold(grad: Tensor, _: Needs, x: Any, mask: Tensor, slices: Slices, reverse: bool) -> Gradients:
+    return launch(_COLLECT, slices, (x.dtype,), (not reverse,), grad, mask), None

@@ -30,6 +30,11 @@ _LOG_SOFTMAX = Kernel("log_softmax", maps=True)
 _LOGSUMEXP = Kernel("logsumexp")
 _LIKELIHOOD = Kernel("negative_log_likelihood", _UNWEIGHTED, columns="last", needs_whole_lines=True)
 _LOSS = Kernel("loss")
+_NORM = Kernel("norm")
+_PRODUCT = Kernel("product")
+_RUNNING_SUM = Kernel("running_sum", maps=True, is_sequential=True)
+_HOLD = Kernel("hold", maps=True, is_sequential=True)
+_LOCATE_TOP = Kernel("locate_top", lists=True, is_sequential=True)
 
 
 def _every_axis(x: Tensor) -> Slices:
@@ -93,3 +98,25 @@ def pointwise_loss(
     x: Tensor, slices: Slices, dtype: torch.dtype, is_mean: bool, name: str, delta: float
 ) -> Call:
     return _LOSS, slices, (dtype,), (is_mean, 0, LOSSES.index(name), delta)
+
+
+def norm(x: Tensor, slices: Slices, is_root: bool) -> Call:
+    return _NORM, slices, (x.dtype,), (is_root,)
+
+
+def product(x: Tensor, slices: Slices, dtype: torch.dtype) -> Call:
+    return _PRODUCT, slices, (dtype,), ()
+
+
+def running_sum(
+    x: Tensor, slices: Slices, dtype: torch.dtype, discount: float, reverse: bool
+) -> Call:
+    return _RUNNING_SUM, slices, (dtype,), (reverse, discount)
+
+
+def hold(x: Tensor, slices: Slices, reverse: bool) -> Call:
+    return _HOLD, slices, (x.dtype,), (reverse,)
+
+
+def locate_top(x: Tensor, slices: Slices, largest: bool) -> Call:
+    return _LOCATE_TOP, slices, (torch.int64,), (1 if largest else -1, slices.segments or 0)

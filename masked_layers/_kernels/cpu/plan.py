@@ -32,6 +32,8 @@ class Kernel(NamedTuple):
     slots: tuple[int, ...] = tuple(range(OUT))  # where its inputs go, in rising order
     reads_x: bool = True
     maps: bool = False  # whether its output has x's shape, or else one value for each slice
+    lists: bool = False  # whether it has `slices.segments` places along the reduced axis instead
+    is_sequential: bool = False  # whether one thread must go through a whole slice
     has_grad_per_slice: bool = False
     is_ordered: bool = False  # whether the bits of its results are promised
     columns: Columns = "innermost"
@@ -61,12 +63,16 @@ def plan(
     outputs = [layout.result_form(x, slices, dtype) for dtype in dtypes]
     if kernel.maps:
         outputs[0] = layout.dense_form(x.shape, layout.memory_order(x), dtypes[0])
+    if kernel.lists:
+        slices = slices._replace(segments=None)
     present = forms | dict(enumerate(outputs, OUT))
     if not kernel.reads_x:
         del present[X]
 
     def is_per_slice(slot: int) -> bool:
-        return (slot == GRAD and kernel.has_grad_per_slice) or slot >= OUT + kernel.maps
+        return (slot == GRAD and kernel.has_grad_per_slice) or slot >= OUT + (
+            kernel.maps or kernel.lists
+        )
 
     def strides(slot: int, form: Form) -> list[int]:
         if is_per_slice(slot):
@@ -106,7 +112,7 @@ def plan(
         *(number, is_double, view.reduces_columns, by_rank, slices.segments is not None),
         is_plain,
         math.prod(outputs[0].shape) * dtypes[0].itemsize,
-        *_piece(view, is_ordered),
+        *([_UNCUT] * 3 if kernel.is_sequential else _piece(view, is_ordered)),
         *[DTYPES.index(present[s].dtype) if s in present else len(DTYPES) for s in range(SLOTS)],
         *(*pack(view.lines), *pack(view.columns), *pack_all(view.kept), *pack_all(view.planes)),
     ]

@@ -11,9 +11,13 @@
 #include "extreme.h"
 #include "losses.h"
 #include "moments.h"
+#include "norm.h"
+#include "product.h"
+#include "scan.h"
 #include "schedule.h"
 #include "softmax.h"
 #include "sum.h"
+#include "top.h"
 
 namespace ml {
 
@@ -45,6 +49,14 @@ constexpr NamedKernel kKernels[] = {
     {"fill", run_shape<Fill, Shape::kRun>},
     {"affine", run_shape<Affine, Shape::kRun>},
     {"products", run<Products>},
+    {"norm", run<Norm>},
+    {"norm_backward", run<NormBackward>},
+    {"product", run<Product>},
+    {"product_backward", run<ProductBackward>},
+    {"running_sum", run<Scan<RunningSum>>},
+    {"hold", run<Scan<Hold>>},
+    {"collect", run<Scan<Collect>>},
+    {"locate_top", run<LocateTop>},
 };
 
 // A large result is fresh memory, and faulting it in 4 KiB at a time takes longer than the kernel.
