@@ -3,19 +3,35 @@ DEVICE ?= cpu
 CONFIG ?= configs/text.yaml
 EXAMPLE ?= $(if $(filter configs/structure.yaml,$(CONFIG)),structure,tagger)
 RUN := .venv/bin/python -m
+# One thread for each worker, or the workers and the ranks that they start fight over the cores.
+PYTEST := OMP_NUM_THREADS=1 $(RUN) pytest -q -n auto --maxprocesses 8
+ON_ANY_DEVICE := $(patsubst %,tests/test_%.py,rules torch_stack core statistics random_tensors triton)
 CPU := masked_layers/_kernels/cpu
 NATIVE := $(wildcard $(CPU)/native/*)
 HEADERS = -isystem $(shell .venv/bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 STRICT = -std=c++17 -Wall -Wextra -Werror $(HEADERS)
 
-.PHONY: demo test test-hub sanitize cross lint bench
+.PHONY: demo test test-triton gpu-check test-hub sanitize cross lint bench
 
 demo: .venv/examples.installed .venv/kernels.built
 	$(RUN) examples.$(EXAMPLE) --config $(CONFIG) $(ARGS)
 
-# One thread for each worker, or the workers and the ranks that they start fight over the cores.
 test: .venv/examples.installed .venv/dev.installed .venv/kernels.built
-	OMP_NUM_THREADS=1 $(RUN) pytest -q -n auto --maxprocesses 8 --device $(DEVICE) $(ARGS)
+	$(PYTEST) --device $(DEVICE) $(ARGS)
+
+test-triton: .venv/examples.installed .venv/dev.installed .venv/triton.installed
+	TRITON_INTERPRET=1 $(PYTEST) -k "triton" $(ON_ANY_DEVICE) $(ARGS)
+	$(PYTEST) -m compiles tests/test_triton_compiles.py
+
+# It installs nothing: PYTHON needs torch for CUDA, Triton, einops, pytest-xdist, onnxruntime, scipy,
+# matplotlib and tabulate. Each step runs even if an earlier one fails, within its own time limit.
+gpu-check:
+	$(PYTHON) -c "import torch, triton; print(torch.cuda.get_device_name(), triton.__version__)"
+	status=0; \
+	OMP_NUM_THREADS=1 timeout 390 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda \
+		-k "triton or reference" $(ON_ANY_DEVICE) || status=1; \
+	timeout 180 $(PYTHON) -m benchmarks --device cuda --triton --parts table --seconds 0.03 || status=1; \
+	exit $$status
 
 test-hub: .venv/dev.installed .venv/hub.installed .venv/kernels.built
 	$(RUN) pytest -q -m hub tests/test_hub.py
@@ -28,7 +44,7 @@ sanitize: .venv/dev.installed
 	rm -rf build/lib.* build/temp.*
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		../../$(RUN) pytest -q -s --require-kernels tests/test_kernels.py tests/test_same_bits.py
+		../../$(RUN) pytest -q -s --require-kernels tests/test_kernels.py tests/test_random_tensors.py tests/test_same_bits.py
 
 cross: .venv/torch.installed
 	aarch64-linux-gnu-g++ $(STRICT) -O2 -c $(CPU)/native/portable.cpp -o /dev/null

@@ -11,12 +11,13 @@ import torch
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from .averaging import EXAMPLES, share_of_training
-from .measure import peak_bytes, race
-from .models import races
-from .rows import OPERATIONS, SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
+import masked_layers as ml
 
-PEERS = ("shortcut", "torch's own", "compiled", "unmasked")
+from .measure import launches_and_bytes, peak_bytes, race
+from .rows import COUNTED, OPERATIONS, SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
+
+PEERS = ("shortcut", "torch's own", "compiled", "unmasked", "copy")
+META = torch.device("meta")
 
 
 def best_by_hand(times: dict[str, float]) -> str:
@@ -106,6 +107,8 @@ def scaling(options: argparse.Namespace) -> None:
 
 
 def models(options: argparse.Namespace) -> None:
+    from .models import races  # the other parts run without transformers
+
     lines = []
     for name, jobs in races(options.device):
         if re.search(options.only, name):
@@ -116,13 +119,28 @@ def models(options: argparse.Namespace) -> None:
     print(tabulate(lines, ["Work", "ms", "ratio"], "github", disable_numparse=True))
 
 
+def traffic(options: argparse.Namespace) -> None:
+    """What plain torch would launch and move on an accelerator. No time is taken."""
+    lines = []
+    for row in (row for row in COUNTED if re.search(options.only, str(row))):
+        size = prod(row.shape) * row.dtype.itemsize
+        counts = {n: launches_and_bytes(j) for n, j in row.jobs(META, "by hand").items()}
+        ours = counts.pop("ours")
+        cells = [ours, min(counts.values(), key=lambda count: count[1])]
+        lines.append([row, *(f"{launches}, {moved / size:.1f}×" for launches, moved in cells)])
+    headers = ["Launches, and bytes over the input's", "the reference", "by hand"]
+    print(tabulate(lines, headers, "github", disable_numparse=True))
+
+
 def averaging(options: argparse.Namespace) -> None:
+    from .averaging import EXAMPLES, share_of_training  # and without Lightning
+
     for example in EXAMPLES:
         for account, share in share_of_training(example, options.device.type).items():
             print(f"In the {example}, {account} takes {share:.2%} of the training time.")
 
 
-PARTS = {part.__name__: part for part in (table, sweep, scaling, models, averaging)}
+PARTS = {part.__name__: part for part in (table, sweep, scaling, models, traffic, averaging)}
 
 
 def main(args: list[str] | None = None) -> None:
@@ -133,9 +151,13 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each cell of the sweep")
     parser.add_argument("--plot", type=Path, default="runs/speed.png")
+    parser.add_argument("--triton", action="store_true", help="turn the Triton kernels on")
     options = parser.parse_args(args)
     torch.set_num_threads(options.threads)
-    print(f"torch {torch.__version__} on {options.device}, {options.threads} threads.")
+    ml.use_kernels(triton=options.triton)
+    ml.show_config()
+    is_cuda = options.device.type == "cuda"
+    print("Device:", torch.cuda.get_device_name(options.device) if is_cuda else options.device)
     print("A ratio is the peer's time over ours: above 1, we are faster.")
     for part in options.parts:
         print()

@@ -83,6 +83,7 @@ class Contenders:
     unmasked: Form | None = None
     mask_axes: list[int] = field(default_factory=lambda: [0, 1])  # none means all
     has_gradient: bool = True
+    indexing: Form | None = None  # one more by hand, which the meta device cannot run
     prepare: Callable[[Tensor], Tensor] = torch.clone  # from standard normal values
 
 
@@ -171,7 +172,8 @@ def _elementwise(ours: Callable[..., Tensor], twin: Callable[..., Tensor]) -> Co
 
     return Contenders(
         lambda x, m: ours(x, m.target, m.bool),
-        [multiplied, lambda x, m: twin(x[m.bool], m.target[m.bool])],
+        [multiplied],
+        indexing=lambda x, m: twin(x[m.bool], m.target[m.bool]),
         unmasked=lambda x, m: twin(x, m.target),
     )
 

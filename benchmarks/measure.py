@@ -1,11 +1,15 @@
-"""Interleaved timing, and peak memory."""
+"""Interleaved timing, peak memory, and counts of launches and bytes."""
 
 import random
+import re
 import time
 from collections.abc import Callable, Mapping
 from itertools import accumulate
+from math import prod
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Job = Callable[[], object]
 
@@ -13,6 +17,15 @@ MIN_SAMPLE_SECONDS = 0.002
 
 
 def _time(job: Job, repeats: int, device: torch.device) -> float:
+    if device.type == "cuda":
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize(device)
+        begin.record()
+        for _ in range(repeats):
+            job()
+        end.record()
+        end.synchronize()
+        return begin.elapsed_time(end) / 1e3 / repeats
     wait = torch.get_device_module(device).synchronize
     wait()
     start = time.perf_counter()
@@ -54,3 +67,24 @@ def peak_bytes(job: Job, device: torch.device) -> int:
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return max(accumulate((event.nbytes() for event in changes), initial=0))
+
+
+class _Traffic(TorchDispatchMode):
+    launches = moved = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if not (func.is_view or re.search("empty|unsafe_view|promote_types", func.__name__)):
+            self.launches += 1
+            for tensor in tree_leaves((args, kwargs, result)):
+                if isinstance(tensor, torch.Tensor):
+                    axes = zip(tensor.shape, tensor.stride(), strict=True)
+                    self.moved += prod(size for size, step in axes if step) * tensor.itemsize
+        return result
+
+
+def launches_and_bytes(job: Job) -> tuple[int, int]:
+    """Each of torch's operations but views counts once, and moves all its inputs and outputs."""
+    with _Traffic() as traffic:
+        job()
+    return traffic.launches, traffic.moved

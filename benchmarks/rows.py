@@ -42,7 +42,8 @@ class Row:
         masks = Masks(x, mask_shape, self.share)
         entrants = {"ours": forms.ours}
         if peers != "none":
-            entrants |= {f"by hand {i}": f for i, f in enumerate([*forms.by_hand, forms.selecting])}
+            by_hand = [*forms.by_hand, forms.selecting, None if x.is_meta else forms.indexing]
+            entrants |= {f"by hand {i}": form for i, form in enumerate(by_hand)}
         if peers == "all":
             torch.compiler.reset()
             compiled = forms.selecting and torch.compile(forms.selecting, dynamic=False)
@@ -54,11 +55,13 @@ class Row:
         from_above = torch.ones_like(wanted) if self.backward else None
         jobs = {n: partial(_run, f, x, masks, from_above) for n, f in entrants.items() if f}
         for name, job in jobs.items():
-            if name not in ("ours", "unmasked"):
+            if name not in ("ours", "unmasked") and not x.is_meta:
                 slack = 1e-3 if self.dtype == torch.float32 else 2e-2
                 torch.testing.assert_close(
-                    job(), wanted, rtol=slack, atol=slack, msg=f"{self}: {name}"
+                    job(), wanted, rtol=slack, atol=slack, msg=f"{self}, {name}: {{}}".format
                 )
+        if peers == "all" and device.type == "cuda":
+            jobs["copy"] = partial(torch.empty_like(x).copy_, x.detach())  # the card's bandwidth
         return jobs
 
 
@@ -96,8 +99,26 @@ TABLE = [
     Row("linear cross-entropy", (4, 512, 256), backward=True, share=0.15),
 ]
 
+COUNTED = [
+    Row("mean pool", LARGE),
+    Row("mean pool", LARGE, torch.bfloat16),
+    Row("mean pool", LARGE, torch.float16),
+    Row("mean pool", LARGE, backward=True),
+    *(Row(name, LARGE) for name in ("weighted mean pool", "max pool", "variance", "softmax")),
+    *(Row(name, LARGE) for name in ("batch norm", "squared error")),
+    Row("batch norm", LARGE, backward=True),
+]
+
 # Their work is torch's own matrix products, sorting or indexing, for the most part.
-WITHOUT_KERNEL = ("attention pool", "median", "unpad", "repad", "cross-entropy", *ORDER_AND_SCANS)
+WITHOUT_KERNEL = (
+    "attention pool",
+    "median",
+    "unpad",
+    "repad",
+    "cross-entropy",
+    "top-k",
+    "quantile",
+)
 
 # These need other shapes, and are in the table.
 SWEPT = [name for name in OPERATIONS if name not in ("mean, pair mask", "linear cross-entropy")]

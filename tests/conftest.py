@@ -1,13 +1,15 @@
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
 from masked_layers._kernels import dispatch
 from masked_layers._kernels.cpu import library
+from masked_layers._kernels.triton import launch, plan
 
 KERNELS = library.instruction_sets() if library.loaded else []
+WITHOUT_TRITON = ("edge", "norm", "product", "running_sum", "hold", "locate_top")
 
 
 def pytest_addoption(parser):
@@ -18,6 +20,34 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-kernels") and (library.failures or not library.loaded):
         raise pytest.UsageError(f"The CPU kernels are missing: {library.failures}")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """It patches the language anew for each function that a kernel calls. Once a launch will do."""
+    with pytest.MonkeyPatch.context() as patch:
+        if launch.is_interpreted():
+            from triton.runtime.interpreter import InterpretedFunction as Function
+
+            call = Function.__call__
+
+            def call_ours_directly(function, *args, **kwargs):
+                if function.fn.__module__.startswith("masked_layers"):
+                    return function.rewrite()(*args, **kwargs)
+                return call(function, *args, **kwargs)
+
+            patch.setattr(Function, "__call__", call_ours_directly)
+        yield
+
+
+def pytest_generate_tests(metafunc):
+    """`backend` is each one that runs here, `fused` each but the reference, `kernels` the C++."""
+    device = torch.device(metafunc.config.getoption("--device")).type
+    is_triton = device == "cuda" or launch.is_interpreted()
+    fused = ["triton"] if is_triton else KERNELS if device == "cpu" else []
+    for fixture, names in (("backend", [*fused, "reference"]), ("fused", fused)):
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, names, indirect=True)
 
 
 @pytest.fixture
@@ -42,20 +72,47 @@ class Backend:
 
     def __init__(self, name, monkeypatch):
         self.name, self.kernels, self.references = name, Counter(), Counter()
-        if name == "reference":  # as if nothing was built, which is also how a GPU runs
+        self._patch = monkeypatch
+        self.excused = 0  # calls for which Triton has no kernel
+        if name in ("reference", "triton"):  # as if nothing was built, which is how a GPU runs
             monkeypatch.setattr(library, "loaded", None)
-        else:
+        if name == "triton":
+            self._count_launches(monkeypatch)
+        elif name != "reference":
             real = library.load(name)
             assert real.module.__name__.endswith(name)
             self._module, self.kernel_names = real.module, real.module.kernel_names
             monkeypatch.setattr(library, "loaded", real._replace(module=self))
         by_reference = dispatch.Primitive.by_reference
 
-        def counted(primitive, *arguments):
-            self.references[primitive.name] += 1
-            return by_reference(primitive, *arguments)
+        def counted(primitive, operands, options):
+            has_segments = options and getattr(options[0], "segments", None) is not None
+            if name == "triton" and (primitive.name in WITHOUT_TRITON or has_segments):
+                self.excused += 1
+            else:
+                self.references[primitive.name] += 1
+            return by_reference(primitive, operands, options)
 
         monkeypatch.setattr(dispatch.Primitive, "by_reference", counted)
+
+    def _count_launches(self, monkeypatch):
+        start = launch._start
+
+        def counted(kernel, *arguments):
+            start(kernel, *arguments)
+            self.kernels[kernel.name] += 1
+
+        monkeypatch.setitem(dispatch.enabled, "triton", True)
+        monkeypatch.setattr(launch, "failures", [])
+        monkeypatch.setattr(launch, "_start", counted)
+
+    def affordable_entries(self):
+        """The interpreter is slow. With tiny tiles, small tensors take the paths of large ones."""
+        if not launch.is_interpreted():
+            return 70000
+        for name, value in (("TILE", 128), ("ENOUGH_PROGRAMS", 6), ("FEWEST_TILES_EACH", 2)):
+            self._patch.setattr(plan, name, value)
+        return 1100
 
     def run(self, plan, *arguments):
         self.kernels[self.kernel_names()[memoryview(plan).cast("q")[0]]] += 1
@@ -64,19 +121,25 @@ class Backend:
     @contextmanager
     def alone(self):
         """Assert that this back end, and no other, runs within the block."""
-        self.kernels.clear(), self.references.clear()
+        self.kernels, self.references, self.excused = Counter(), Counter(), 0
         yield
         ran, idle = (self.kernels, self.references)[:: -1 if self.name == "reference" else 1]
-        assert ran
+        assert ran or self.excused
         assert not idle
 
 
-@pytest.fixture(params=[*KERNELS, "reference"])
-def backend(request, monkeypatch, device):
-    """Each instruction set that this machine runs, and the reference."""
-    if device.type != "cpu" and request.param != "reference":
-        pytest.skip("the C++ kernels take CPU tensors")
+@pytest.fixture
+def backend(request, monkeypatch):
     return Backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def fused(request, monkeypatch, device):
+    """New tensors are made on the device."""
+    plan.plan.cache_clear()
+    with nullcontext() if device.type == "cpu" else device:
+        yield Backend(request.param, monkeypatch)
+    plan.plan.cache_clear()
 
 
 @pytest.fixture(params=KERNELS)

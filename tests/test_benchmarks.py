@@ -1,10 +1,13 @@
 """The benchmarks race like against like. Nothing here looks at a time."""
 
+from itertools import islice
+
 import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks.measure import peak_bytes
+from benchmarks.measure import launches_and_bytes, peak_bytes
+from benchmarks.models import races
 from benchmarks.rows import OPERATIONS, Row
 
 
@@ -45,3 +48,19 @@ def test_the_command_prints_a_table_and_saves_a_plot(tmp_path, capsys, monkeypat
     command.main(["--only", "argmax", "--seconds", "0", "--plot", str(tmp_path / "plot.png")])
     assert "| argmax, `[2,32,32]`" in capsys.readouterr().out
     assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_launches_and_bytes_are_counted_without_views_or_broadcast_copies():
+    x, column = torch.empty(10, 20, device="meta"), torch.empty(10, device="meta")
+    assert launches_and_bytes(lambda: (x * column[:, None].expand_as(x)).sum(1)) == (2, 4 * 620)
+
+
+@pytest.mark.parametrize(("name", "passes"), [("mean pool", 5), ("variance", 11), ("max pool", 3)])
+def test_the_reference_makes_no_more_passes_than_it_needs(name, passes):
+    job = Row(name, (64, 512, 768)).jobs(torch.device("meta"), "none")["ours"]
+    assert round(launches_and_bytes(job)[1] / (4 * 64 * 512 * 768)) == passes
+
+
+def test_the_structure_races_are_like_against_like(device):
+    """Building them compares the results."""
+    assert [set(jobs) for _, jobs in islice(races(device), 3)] == [{"ours", "peer"}] * 3

@@ -21,6 +21,8 @@ EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL
 def doctests():
     names = {"torch": torch} | {name: getattr(ml, name) for name in ml.__all__}
     for found in pkgutil.walk_packages(ml.__path__, "masked_layers."):
+        if ".triton." in found.name:  # which has no examples, and needs Triton
+            continue
         tests = doctest.DocTestFinder().find(importlib.import_module(found.name), globs=names)
         yield from (test for test in tests if test.examples)
 

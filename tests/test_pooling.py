@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import masked_layers as ml
 
-from .operations import POOLS, batch, gradients
+from .operations import POOLS, batch, empty_pool, gradients
 
 
 @pytest.mark.parametrize("mode", POOLS)
@@ -45,7 +45,7 @@ def test_segments_in_any_order_with_ties(mode, seed, backend):
     x = torch.randint(-1, 2, (2, 2, 15, 3)).double()
     x = (x + torch.rand_like(x) if mode == "std" else x).requires_grad_()
     mask, index = torch.rand(2, 2, 15) < 0.7, torch.randint(4, (2, 1, 15), dtype=torch.int32)
-    wanted = x.new_zeros(2, 2, 5, 3)
+    wanted = x.new_full((2, 2, 5, 3), empty_pool(mode))
     for a, b, segment in torch.cartesian_prod(*map(torch.arange, (2, 2, 4))).tolist():
         members = x[a, b, mask[a, b] & (index[a, 0] == segment)]
         if len(members):

@@ -147,7 +147,7 @@ def test_the_meta_device_so_nothing_reads_a_value(operation, weighted):
 
 
 @over(lambda operation: has_static_shape(operation) and "linear" not in operation.name)
-def test_cuda_never_waits(operation, device):
+def test_cuda_never_waits(operation, backend, device):
     if device.type != "cuda":
         pytest.skip("needs --device cuda")
     bound = operation.build(device)

@@ -62,9 +62,9 @@ def is_free_to_read(tensor: Tensor) -> bool:
     return is_eager() and type(tensor) in PLAIN_TYPES and tensor.is_cpu
 
 
-def cpu_address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     """Where the values lie, or 0 unless they lie as they are in the memory of a plain tensor."""
-    if type(tensor) in PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg():
+    if type(tensor) in PLAIN_TYPES and not tensor.is_neg():
         try:
             return tensor.data_ptr()
         except RuntimeError:  # the gradients of is_grads_batched=True have no storage

@@ -2,7 +2,7 @@
 
 import platform
 import sys
-import warnings
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from .._core.checks import check_flag
 from .cpu import library
 from .dispatch import enabled
+from .triton import launch
 
 
 class use_kernels:
@@ -19,7 +20,8 @@ class use_kernels:
 
     Args:
         cpu: The C++ kernels, which are on if they were built. None keeps the setting.
-        triton: The Triton kernels. None keeps the setting.
+        triton: The kernels for CUDA, which are off at first: they have never run on a GPU.
+            None keeps the setting.
 
     Example:
         >>> with use_kernels(cpu=False):
@@ -31,8 +33,6 @@ class use_kernels:
         changes = {name: on for name, on in (("cpu", cpu), ("triton", triton)) if on is not None}
         for name, on in changes.items():
             check_flag(name, on)
-        if triton:
-            warnings.warn("This release has no Triton kernels, so plain torch runs.", stacklevel=2)
         self._before = {name: enabled[name] for name in changes}
         enabled.update(changes)
 
@@ -50,6 +50,7 @@ def show_config() -> None:
         >>> show_config()  # doctest: +ELLIPSIS
         masked_layers ..., torch ..., Python ...
         CPU kernels: ...
+        Triton kernels: ...
     """
     version = sys.modules[__name__.partition(".")[0]].__version__
     print(
@@ -57,6 +58,7 @@ def show_config() -> None:
         f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
     print(f"CPU kernels: {_describe_cpu()}")
+    print(f"Triton kernels: {_describe_triton()}")
     print("Other devices, compiled code, torch.func and integer values: plain torch")
 
 
@@ -73,3 +75,14 @@ def _describe_cpu() -> str:
     if not library.loaded.has_threads:
         threads = "1 thread, since this torch has no OpenMP pool to share"
     return f"on, {library.loaded.instruction_set}, {threads}" + f" ({failures})" * bool(failures)
+
+
+def _describe_triton() -> str:
+    if not enabled["triton"]:
+        return "off, so CUDA runs plain torch. use_kernels(triton=True) turns them on."
+    if launch.failures:
+        return f"off, so CUDA runs plain torch ({launch.failures[0]})"
+    if find_spec("triton") is None:
+        return "off, so CUDA runs plain torch (Triton is not installed)"
+    where = "in the interpreter, also for the CPU" if launch.is_interpreted() else "for CUDA"
+    return f"on, {where}"

@@ -1,11 +1,12 @@
 """The only place that picks a back end, and the one autograd function that records a kernel.
 
 Operands cover `x`'s leading axes, as a mask does in `x[mask]`, and a mask may have any dtype. The
-values of masks, weights and indices are checked here: by a kernel as it reads them, and before the
-reference runs where looking is free. reference.py says what each primitive computes.
+values of masks, weights and indices are checked here: by a CPU kernel as it reads them, and else
+where looking is free. The reference says what each primitive computes.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor
 from .._core import runtime
 from .._core.alignment import as_bool, check_weights, with_rank
 from .._core.checks import check_index, check_range
-from . import reference, reference_order
-from .cpu import backward, forward, library
+from . import backward, forward, reference, reference_order
+from .cpu import launch as cpu
+from .cpu import library
 from .cpu.launch import BadValueError, execute
 from .cpu.plan import plan
 from .layout import Form
+from .triton import launch as triton
 
 enabled = {"cpu": True, "triton": False}
 # Each may take over a call, to see its result, and returns None otherwise.
@@ -37,7 +40,7 @@ class Primitive:
         self, name: str, operands: str, keeps: Literal["x", "result", "nothing"] = "x"
     ) -> None:
         self.name, self.operands, self.keeps = name, tuple(operands.split()), keeps
-        self.count, self.cpu_call = len(self.operands), getattr(forward, name)
+        self.count, self.kernel_call = len(self.operands), getattr(forward, name)
         self.reference = (vars(reference) | vars(reference_order))[name]
 
     def __call__(self, *arguments: Any) -> Any:
@@ -46,7 +49,12 @@ class Primitive:
                 if (result := observer(self, arguments)) is not None:
                     return result
         operands, options = arguments[: self.count], arguments[self.count :]
-        if not (runtime.is_eager_in_reverse_mode() and library.loaded):
+        if not runtime.is_eager_in_reverse_mode():
+            return self.by_reference(operands, options)
+        if enabled["triton"] and self.suits_triton(operands, options):
+            wants_grad = any(operand is not None and operand.requires_grad for operand in operands)
+            return self.run(operands, options, None, wants_grad)
+        if not library.loaded:
             return self.by_reference(operands, options)
         # At everyday sizes a call is mostly Python, so one loop gathers all that it needs.
         forms: list[Any] = []
@@ -54,23 +62,35 @@ class Primitive:
         for operand in operands:
             if operand is None:
                 forms.append(None)
-            elif address := runtime.cpu_address(operand):
+            elif address := operand.is_cpu and runtime.address(operand):
                 forms.append((operand.shape, operand.stride(), operand.dtype))
                 addresses.append(address)
                 wants_grad = wants_grad or operand.requires_grad
             else:
                 return self.by_reference(operands, options)
-        kernel, slices, dtypes, numbers = self.cpu_call(operands[0], *options)
+        kernel, slices, dtypes, numbers = self.kernel_call(operands[0], *options)
         planned = plan(kernel, slices, dtypes, *forms)
         if not planned.fits:
             return self.by_reference(operands, options)
+        return self.run(operands, options, (planned, numbers, addresses), wants_grad)
+
+    def suits_triton(self, operands: Sequence[Any], options: Sequence[Any]) -> bool:
+        if not triton.can_read(operands):
+            return False
+        kernel, slices, dtypes, _ = self.kernel_call(operands[0], *options)
+        return triton.plan_for(kernel, slices, dtypes, operands) is not None
+
+    def run(self, operands: Any, options: Any, call: Any, wants_grad: bool) -> Any:
+        """`call` is what the CPU kernel is executed with, or None for Triton."""
         if not (wants_grad and torch.is_grad_enabled()):
-            return self.compute(operands, options, (planned, numbers, addresses))
+            return self.compute(operands, options, call)
         if operands[1].requires_grad:
-            return self(operands[0], operands[1].detach(), *arguments[2:])
-        return _record(self, options, (planned, numbers, addresses), *operands)
+            return self(operands[0], operands[1].detach(), *operands[2:], *options)
+        return _record(self, options, call, *operands)
 
     def compute(self, operands: Sequence[Any], options: Sequence[Any], call: Any) -> Any:
+        if call is None:
+            return self.by_triton(operands, options)
         if not enabled["cpu"] or runtime.is_watched():
             return self.by_reference(operands, options)
         try:
@@ -79,6 +99,14 @@ class Primitive:
             unexplained = error
         self.checked(operands, options)  # finds the value, and raises the error that names it
         raise unexplained
+
+    def by_triton(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
+        if not runtime.is_watched():
+            if operands[0].is_cpu:  # in the interpreter, where looking is free
+                self.checked(operands, options)
+            with suppress(triton.UnavailableError):
+                return triton.launch(*self.kernel_call(operands[0], *options), *operands)
+        return self.by_reference(operands, options)
 
     def by_reference(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
         return self.reference(*self.checked(operands, options), *options)
@@ -114,7 +142,7 @@ class _Recorded(torch.autograd.Function):
             ctx.mark_non_differentiable(*result[1:])
         elif result._base is not None:
             result = result.detach()  # autograd forbids changing a view made here in place
-        ctx.primitive, ctx.options = primitive, options
+        ctx.primitive, ctx.options, ctx.is_triton = primitive, options, call is None
         if primitive.keeps == "nothing" and not any(ctx.needs_input_grad[4:]):
             ctx.form = Form.of(x)
             ctx.save_for_backward(None, *others)
@@ -130,15 +158,18 @@ class _Recorded(torch.autograd.Function):
         if (
             runtime.is_eager_in_reverse_mode()
             and not torch.is_grad_enabled()
-            and enabled["cpu"]
+            and (enabled["triton"] and not triton.failures if ctx.is_triton else enabled["cpu"])
             and not runtime.is_watched()
-            and runtime.cpu_address(grad)
+            and runtime.address(grad)
             and backward.has_kernels(primitive.name, needs, operands, options)
         ):
-            grads = getattr(backward, primitive.name)(grad, needs, *operands, *options)
-        else:
-            grads = _reference_gradients(primitive, grad, needs, operands, options)
-        return None, None, None, *grads
+            launch = triton.launch if ctx.is_triton else cpu.launch
+            by_kernels = getattr(backward, primitive.name)
+            try:
+                return None, None, None, *by_kernels(launch, grad, needs, *operands, *options)
+            except triton.UnavailableError:
+                pass
+        return None, None, None, *_reference_gradients(primitive, grad, needs, operands, options)
 
 
 # Function.apply only prepares for torch.func, which never gets here, and takes as long as a kernel.

@@ -82,7 +82,7 @@ def strides_per_slice(form: Form, rank: int, slices: Slices) -> list[int]:
     return [*strides[:-2], 0, strides[-1], strides[-2]]
 
 
-def _coalesce(axes: list[Axis]) -> list[Axis]:
+def coalesce(axes: list[Axis]) -> list[Axis]:
     merged = axes[:1]
     for inner in axes[1:]:
         outer = merged[-1]
@@ -105,9 +105,9 @@ def find_view(
     nothing, last = Axis(1, (0,) * len(strides)), len(axes) - 1
     is_fixed = columns == "last" or slices.segments is not None
     order = [a for a in memory_order(x) if x.shape[a] > 1 and not (is_fixed and a == last)]
-    kept = _coalesce([axes[a] for a in order if a not in slices.axes])
+    kept = coalesce([axes[a] for a in order if a not in slices.axes])
     reduced = [axes[a] for a in order if a in slices.axes]
-    reduced = reduced if is_ordered else _coalesce(reduced)
+    reduced = reduced if is_ordered else coalesce(reduced)
 
     if is_fixed:
         along, reduces_columns = axes[last], last in slices.axes

@@ -41,10 +41,9 @@ def _finish(result: Tensor, slices: Slices, dtype: torch.dtype) -> Tensor:
     return cast(result if slices.keepdim else result.squeeze(slices.axes), dtype)
 
 
-def _inverse_power_of_two(weight: Tensor) -> Tensor:
-    """About `1 / weight`. Terms scaled by it cannot overflow their sum, and round as before."""
-    limit = 1022 if weight.dtype == torch.float64 else 126
-    return 0.5 ** torch.log2(weight).ceil().clamp(-limit, limit)
+def _exponent(weight: Tensor) -> Tensor:
+    """Terms that are halved this often cannot overflow their sum, and round as before."""
+    return torch.log2(weight).ceil()
 
 
 class _Counts:
@@ -55,13 +54,14 @@ class _Counts:
         self.weight = over.sum(mask, dtype)
         self.divisor = self.weight.clamp_min(1)
 
-    def sum(self, x: Tensor, is_mean: bool, eps: float = 0) -> Tensor:
-        terms, divisor = fill(x, self.mask, 0), self.divisor + eps if eps else self.divisor
-        if x.dtype == torch.float16 or not x.is_floating_point():  # too narrow to overflow
+    def sum(self, terms: Tensor, is_mean: bool, eps: float = 0) -> Tensor:
+        """Of what is 0 where excluded."""
+        divisor = self.divisor + eps if eps else self.divisor
+        if terms.dtype == torch.float16 or not terms.is_floating_point():  # too narrow to overflow
             total = self.over.sum(terms, self.dtype)
             return total / divisor if is_mean else total
-        scale = _inverse_power_of_two(self.divisor)
-        total = self.over.sum(terms * cast(self.over.spread(scale), x.dtype), self.dtype)
+        scale = 0.5 ** _exponent(self.divisor)
+        total = self.over.sum(terms * cast(self.over.spread(scale), terms.dtype), self.dtype)
         return total / (divisor * scale if is_mean else scale)
 
     def moments(self, deviations: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +81,9 @@ class _Weights:
         self.given = fill(cast(weights, dtype), mask, 0)
         self.weight = over.sum(self.given.detach(), dtype)
         self.has_weight = self.weight != 0
-        self.scale = _inverse_power_of_two(torch.where(self.has_weight, self.weight, 1))
+        limit = 1022 if dtype == torch.float64 else 126
+        exponent = _exponent(torch.where(self.has_weight, self.weight, 1))
+        self.scale = 0.5 ** exponent.clamp(-limit, limit)
         self.scaled = self.given * over.spread(self.scale)
         self.divisor = torch.where(self.has_weight, over.sum(self.scaled, dtype), 1)
 
@@ -133,7 +135,8 @@ def weighted_sum(
         terms = x if weights is None else x.long() * weights.long()
         return _finish(over.sum(fill(terms, mask, 0), dtype), slices, dtype)
     work = torch.promote_types(work_dtype(x, weights), dtype)
-    return _finish(_weigh(over, mask, weights, work).sum(x, is_mean, eps), slices, dtype)
+    terms = fill(x, mask, 0) if weights is None else x
+    return _finish(_weigh(over, mask, weights, work).sum(terms, is_mean, eps), slices, dtype)
 
 
 def total_weight(
@@ -159,20 +162,19 @@ class _Moments(NamedTuple):
     variance: Tensor
 
 
-def _deviations(x: Tensor, mask: Tensor, centre: Tensor) -> Tensor:
-    return fill((x if x.is_floating_point() else x.to(centre.dtype)) - centre, mask, 0)
-
-
 def _moments(
     x: Tensor, mask: Tensor, weights: Tensor | None, over: Grouping, correction: float
 ) -> _Moments:
     weighing = _weigh(over, mask, weights, work_dtype(x, weights))
-    estimate = weighing.sum(x.detach(), is_mean=True).detach()
+    filled, gate = fill(x, mask, 0), cast(mask, weighing.dtype)
+    filled = filled if x.is_floating_point() else filled.to(weighing.dtype)
+    estimate = weighing.sum(filled.detach(), is_mean=True).detach()
     if weights is not None:
         # One unit of rounding under a dominant weight could be more than the whole variance.
-        error = _deviations(x.detach(), mask, over.spread(estimate))
+        error = filled.detach().addcmul(gate, over.spread(estimate), value=-1)
         estimate = estimate + weighing.sum(error, is_mean=True).detach()
-    deviations = _deviations(x, mask, over.spread(estimate))
+    # A product spares a pass. It can spread a NaN only within a slice that is NaN anyway.
+    deviations = filled.addcmul(gate, over.spread(estimate), value=-1)
     offset, square = weighing.moments(deviations)
     result = (square - offset.square()).clamp_min(0)
     if correction:
@@ -202,7 +204,10 @@ def _rescale(deviations: Tensor, mask: Tensor, scale: Tensor, shift: Tensor | No
 
 def affine(x: Tensor, mask: Tensor, centre: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     """`(x - centre) * scale + shift`, and 0 where excluded. The three have one shape."""
-    return cast(_rescale(_deviations(x, mask, centre), mask, scale, shift), float_dtype(x))
+    deviations = (x if x.is_floating_point() else x.to(centre.dtype)) - centre
+    if may_be_differentiated(deviations) or may_be_differentiated(scale):
+        deviations = fill(deviations, mask, 0)
+    return cast(_rescale(deviations, mask, scale, shift), float_dtype(x))
 
 
 def normalise(

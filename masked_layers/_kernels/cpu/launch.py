@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..._core.runtime import empty_on_cpu
 from ..._core.slices import Slices
+from ..operands import Kernel
 from . import library
-from .plan import Kernel, Plan, plan
+from .plan import Plan, plan
 
 
 class BadValueError(ValueError):

@@ -5,7 +5,7 @@
 
 namespace ml {
 
-// In the order of DTYPES in plan.py.
+// In the order of DTYPES in operands.py.
 enum class Dtype : uint8_t {
   kFloat32,
   kFloat64,

@@ -1,4 +1,4 @@
-"""The kernel for each primitive of reference.py.
+"""The kernel for each primitive of the reference, on either back end.
 
 Each function takes `x` and the primitive's options, and returns the kernel, the slices, the dtypes
 of the outputs and the numbers that the kernel takes.
@@ -7,9 +7,9 @@ of the outputs and the numbers that the kernel takes.
 import torch
 from torch import Tensor
 
-from ..._core.dtypes import loss_dtype, work_dtype
-from ..._core.slices import Slices
-from .plan import EXTRA, MASK, OTHER, WEIGHTS, Kernel, X
+from .._core.dtypes import loss_dtype, work_dtype
+from .._core.slices import Slices
+from .operands import EXTRA, MASK, OTHER, WEIGHTS, Kernel, X
 
 Call = tuple[Kernel, Slices, tuple[torch.dtype, ...], tuple[float, ...]]
 
@@ -67,7 +67,7 @@ def affine(x: Tensor) -> Call:
 
 
 def fill(x: Tensor, value: float) -> Call:
-    return _FILL, _every_axis(x), (x.dtype,), (value,)
+    return _FILL, _every_axis(x), (x.dtype,), (float(value),)
 
 
 def extreme(x: Tensor, slices: Slices, largest: bool) -> Call:

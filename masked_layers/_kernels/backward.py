@@ -1,21 +1,21 @@
-"""The gradients of each primitive, as calls of the C++ kernels.
+"""The gradients of each primitive, as calls of kernels.
 
-Each function takes the gradient from above, which operands want one, and the primitive's
-arguments. Its kernels work out again what they need, so only operands are kept for it.
+Each function takes a back end's `launch`, the gradient from above, which operands want one, and
+the primitive's arguments. Its kernels work out again what they need, so only operands are kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.slices import Slices
+from .._core.slices import Slices
 from . import forward
-from .launch import launch
-from .plan import GRAD, MASK, OTHER, WEIGHTS, Kernel, X
+from .operands import GRAD, MASK, OTHER, WEIGHTS, Kernel, X
 
 Gradients = Sequence[Tensor | None]
+Launch = Callable[..., Any]
 Needs = Sequence[bool]
 
 
@@ -49,7 +49,13 @@ def has_kernels(name: str, needs: Needs, operands: Sequence[Any], options: Seque
 
 
 def _products(
-    like: Tensor, x: Tensor, mask: Tensor, centre: Tensor | None, scale: Tensor | None, grad: Tensor
+    launch: Launch,
+    like: Tensor,
+    x: Tensor,
+    mask: Tensor,
+    centre: Tensor | None,
+    scale: Tensor | None,
+    grad: Tensor,
 ) -> Sequence[Tensor]:
     """`Σ grad·(x - centre)·scale` and `Σ grad`, in the shape of a parameter that broadcasts."""
     axes = tuple([a for a in range(x.ndim) if a >= like.ndim or like.shape[a] == 1])
@@ -59,7 +65,14 @@ def _products(
 
 
 def weighted_sum(
-    grad: Tensor, needs: Needs, x: Any, mask: Tensor, weights: Any, index: Any, *options: Any
+    launch: Launch,
+    grad: Tensor,
+    needs: Needs,
+    x: Any,
+    mask: Tensor,
+    weights: Any,
+    index: Any,
+    *options: Any,
 ) -> Gradients:
     (slices, _, is_mean, eps), inputs = options, (x, mask, weights, index)
     grad_x = launch(_SUM, slices, (x.dtype,), (is_mean, eps), *inputs, grad) if needs[0] else None
@@ -73,11 +86,18 @@ def weighted_sum(
         scale = (weight + eps).reciprocal_().masked_fill_(weight == 0, 0)
     for axis in () if slices.keepdim else slices.axes:
         grad = grad.unsqueeze(axis)
-    return grad_x, None, _products(weights, x, mask, centre, scale, grad)[0], None
+    return grad_x, None, _products(launch, weights, x, mask, centre, scale, grad)[0], None
 
 
 def variance(
-    grad: Tensor, _: Needs, x: Tensor, mask: Tensor, weights: Any, index: Any, *options: Any
+    launch: Launch,
+    grad: Tensor,
+    _: Needs,
+    x: Tensor,
+    mask: Tensor,
+    weights: Any,
+    index: Any,
+    *options: Any,
 ) -> Gradients:
     call = forward.variance(x, *options)
     grad_x = launch(_VARIANCE, call[1], (x.dtype,), call[3], x, mask, weights, index, grad)
@@ -85,58 +105,93 @@ def variance(
 
 
 def normalise(
-    grad: Tensor, needs: Needs, x: Tensor, mask: Tensor, weights: Any, gain: Any, *rest: Any
+    launch: Launch,
+    grad: Tensor,
+    needs: Needs,
+    x: Tensor,
+    mask: Tensor,
+    weights: Any,
+    gain: Any,
+    *rest: Any,
 ) -> Gradients:
     bias, slices, numbers, inputs = rest[0], rest[1], rest[2:5], (x, mask, weights, gain, grad)
     if not (needs[3] or needs[4]):
         return launch(_NORMALISE, slices, (x.dtype,), numbers, *inputs), None, None, None, None
     dtypes = (x.dtype, torch.float64, torch.float64)
     grad_x, centre, scale = launch(_NORMALISE, slices, dtypes, numbers, *inputs)
-    grad_gain, grad_bias = _products(bias if gain is None else gain, x, mask, centre, scale, grad)
+    grad_gain, grad_bias = _products(
+        launch, bias if gain is None else gain, x, mask, centre, scale, grad
+    )
     return grad_x, None, None, grad_gain if needs[3] else None, grad_bias if needs[4] else None
 
 
 def affine(
-    grad: Tensor, needs: Needs, x: Tensor, mask: Tensor, centre: Tensor, scale: Tensor, _: Any
+    launch: Launch,
+    grad: Tensor,
+    needs: Needs,
+    x: Tensor,
+    mask: Tensor,
+    centre: Tensor,
+    scale: Tensor,
+    _: Any,
 ) -> Gradients:
     grad_x = launch(*forward.affine(grad), grad, mask, None, scale) if needs[0] else None
     if not any(needs[2:]):
         return grad_x, None, None, None, None
-    grad_scale, grad_shift = _products(scale, x, mask, centre, None, grad)
+    grad_scale, grad_shift = _products(launch, scale, x, mask, centre, None, grad)
     return grad_x, None, -grad_shift * scale, grad_scale, grad_shift if needs[4] else None
 
 
-def fill(grad: Tensor, _: Needs, x: Any, mask: Tensor, value: float) -> Gradients:
+def fill(launch: Launch, grad: Tensor, _: Needs, x: Any, mask: Tensor, value: float) -> Gradients:
     return launch(*forward.fill(grad, 0), grad, mask), None
 
 
-def extreme(grad: Tensor, _: Needs, x: Any, mask: Tensor, index: Any, *options: Any) -> Gradients:
+def extreme(
+    launch: Launch, grad: Tensor, _: Needs, x: Any, mask: Tensor, index: Any, *options: Any
+) -> Gradients:
     return launch(_EXTREME, *forward.extreme(x, *options)[1:], x, mask, index, grad), None, None
 
 
-def edge(grad: Tensor, _: Needs, x: Any, mask: Tensor, index: Any, *options: Any) -> Gradients:
+def edge(
+    launch: Launch, grad: Tensor, _: Needs, x: Any, mask: Tensor, index: Any, *options: Any
+) -> Gradients:
     return launch(_EDGE, *forward.edge(x, *options)[1:], x, mask, index, grad), None, None
 
 
 def softmax(
-    grad: Tensor, _: Needs, result: Tensor, mask: Tensor, slices: Slices, is_log: bool
+    launch: Launch,
+    grad: Tensor,
+    _: Needs,
+    result: Tensor,
+    mask: Tensor,
+    slices: Slices,
+    is_log: bool,
 ) -> Gradients:
     return launch(_SOFTMAX, slices, (result.dtype,), (is_log,), result, mask, grad), None
 
 
-def logsumexp(grad: Tensor, _: Needs, x: Tensor, mask: Tensor, slices: Slices) -> Gradients:
+def logsumexp(
+    launch: Launch, grad: Tensor, _: Needs, x: Tensor, mask: Tensor, slices: Slices
+) -> Gradients:
     return launch(_LOGSUMEXP, slices, (x.dtype,), (), x, mask, None, grad), None
 
 
 def negative_log_likelihood(
-    grad: Tensor, _: Needs, x: Tensor, mask: Tensor, labels: Tensor
+    launch: Launch, grad: Tensor, _: Needs, x: Tensor, mask: Tensor, labels: Tensor
 ) -> Gradients:
     classes = Slices((x.ndim - 1,))
     return launch(_LOGSUMEXP, classes, (x.dtype,), (), x, mask, labels, grad), None, None
 
 
 def pointwise_loss(
-    grad: Tensor, needs: Needs, x: Tensor, mask: Tensor, weights: Any, target: Tensor, *rest: Any
+    launch: Launch,
+    grad: Tensor,
+    needs: Needs,
+    x: Tensor,
+    mask: Tensor,
+    weights: Any,
+    target: Tensor,
+    *rest: Any,
 ) -> Gradients:
     pos_weight, *options = rest
     _, slices, _, numbers = forward.pointwise_loss(x, *options)
@@ -150,19 +205,27 @@ def pointwise_loss(
     return grad_x, None, None, slope(target, x) if needs[3] else None, None
 
 
-def norm(grad: Tensor, _: Needs, x: Tensor, mask: Tensor, *options: Any) -> Gradients:
+def norm(
+    launch: Launch, grad: Tensor, _: Needs, x: Tensor, mask: Tensor, *options: Any
+) -> Gradients:
     return launch(_NORM, *forward.norm(x, *options)[1:], x, mask, grad), None
 
 
-def product(grad: Tensor, _: Needs, x: Tensor, mask: Tensor, *options: Any) -> Gradients:
+def product(
+    launch: Launch, grad: Tensor, _: Needs, x: Tensor, mask: Tensor, *options: Any
+) -> Gradients:
     return launch(_PRODUCT, *forward.product(x, *options)[1:], x, mask, grad), None
 
 
-def running_sum(grad: Tensor, _: Needs, x: Any, mask: Tensor, *options: Any) -> Gradients:
+def running_sum(
+    launch: Launch, grad: Tensor, _: Needs, x: Any, mask: Tensor, *options: Any
+) -> Gradients:
     slices, dtype, discount, reverse = options
     call = forward.running_sum(grad, slices, dtype, discount, not reverse)
     return launch(*call, grad, mask), None
 
 
-def hold(grad: Tensor, _: Needs, x: Any, mask: Tensor, slices: Slices, reverse: bool) -> Gradients:
+def hold(
+    launch: Launch, grad: Tensor, _: Needs, x: Any, mask: Tensor, slices: Slices, reverse: bool
+) -> Gradients:
     return launch(_COLLECT, slices, (x.dtype,), (not reverse,), grad, mask), None
