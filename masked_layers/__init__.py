@@ -33,7 +33,7 @@ from ._stock.model import mask_model
 from ._stock.sequential import MaskedSequential
 from ._stock.sliding import window_mask
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GradientAverager",

@@ -227,3 +227,9 @@ def test_ignore_index_may_be_none_and_is_otherwise_an_integer():
         ml.masked_cross_entropy(LOGITS, LABELS - 100, ignore_index=None)
     with pytest.raises(TypeError, match="ignore_index must be an int"):
         ml.masked_cross_entropy(LOGITS, LABELS, ignore_index="pad")
+
+
+@pytest.mark.parametrize("function", [ml.average_loss, ml.masked_mean])
+def test_a_loss_for_each_sequence_against_a_mask_of_tokens_is_told_to_expand(function):
+    with pytest.raises(ValueError, match="expand them first"):
+        function(torch.ones(2, 1), torch.ones(2, 5))

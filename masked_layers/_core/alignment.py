@@ -8,6 +8,8 @@ from torch import Tensor
 from .checks import Axes, Dim, check_tensor, check_values, resolve_dim
 from .runtime import is_free_to_read
 
+_EXPAND = "Values are never enlarged: if one stands for many positions, expand them first."
+
 
 def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
     """Convert a 0/1 mask of any dtype, rejecting other values where looking is free."""
@@ -73,6 +75,8 @@ def from_right(name: str, tensor: Tensor, x: Tensor) -> Tensor:
         return tensor[(None,) * missing] if missing else tensor
     if missing > 0 and starts_alike(tensor.shape, x.shape):
         fix = f"To cover the leading axes, pass {name}[...{', None' * missing}] or use masked_pool."
+    elif missing == 0 and starts_alike(target, shape):
+        fix = _EXPAND
     else:
         fix = "Each axis must match x's or have size 1; masked_reduce lines axes up by name."
     raise ValueError(
@@ -86,10 +90,12 @@ def from_left(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     check_device(name, tensor, x)
     shape, target = tensor.shape, x.shape
     if len(shape) > len(target) or not starts_alike(shape, target):
+        fix = f"Give an axis that it does not vary along size 1, as in {name}[:, None]."
+        if len(shape) <= len(target) and starts_alike(target[: len(shape)], shape):
+            fix = _EXPAND
         raise ValueError(
             f"{name} of shape {list(tensor.shape)} must match the leading axes of "
-            f"{list(x.shape)}, as in x[{name}]. Give an axis that it does not vary along size 1, "
-            f"as in {name}[:, None]."
+            f"{list(x.shape)}, as in x[{name}]. {fix}"
         )
     return tensor
 
