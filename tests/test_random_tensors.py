@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import masked_layers as ml
+from masked_layers._kernels.triton import launch
 
 from .operations import gradients
 from .test_core import random_layout
@@ -300,6 +301,7 @@ def test_learned_weights_of_random_tensors(seed, fused):
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_norms_at_larger_sizes(kind, shape, channels_last, fused, threads):
     threads(2)
+    shape = [min(size, 100) for size in shape] if launch.is_interpreted() else shape
     channels, length = shape[1], shape[-1] if len(shape) > 2 else 0
     ours = ml.MaskedGroupNorm(2, channels) if kind == "group" else ml.MaskedBatchNorm(channels)
     torch.nn.init.normal_(ours.train(kind != "eval").weight)

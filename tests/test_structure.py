@@ -19,6 +19,7 @@ from masked_layers import structure
 from masked_layers._structure import pairs
 
 from . import geometry
+from .operations import gradients
 
 TURN = torch.tensor(Rotation.from_rotvec([0.3, -1.1, 2.0]).as_matrix())
 LINE = torch.arange(5.0)[:, None] * torch.tensor([1.0, 2.0, -1.0])
@@ -193,6 +194,14 @@ def test_a_symmetric_shape_has_true_gradients_at_a_perfect_fit(shape):
 
     assert gradcheck(moved, inputs, check_forward_ad=True)
     assert gradgradcheck(moved, inputs)
+
+
+@pytest.mark.parametrize("thickness", [1e-1, 1e-3])
+def test_a_thin_rod_has_true_gradients(thickness):
+    points = torch.randn(8, 3, dtype=torch.float64) * torch.tensor([1, thickness, thickness])
+    sides = [t.requires_grad_() for t in (points, (points + thickness * torch.randn(8, 3)) @ TURN)]
+    found = structure.superpose(*sides, torch.ones(8)), geometry.superpose(*sides, torch.ones(8, 1))
+    assert_close(*(gradients(moved, *sides) for moved in found), rtol=1e-5, atol=1e-5)
 
 
 def test_gradcheck(blocks):

@@ -105,7 +105,7 @@ def _check_levels(q: float | Tensor, x: Tensor) -> Tensor:
         check_device("q", q, x)
     for level in q.flatten().tolist() if is_free_to_read(q) else ():
         check_fraction("q", level)
-    return cast(q, work_dtype(q))
+    return q.to(x.device, work_dtype(q), non_blocking=True)
 
 
 def _pick(x: Tensor, mask: Tensor, ranks: Tensor, axis: int) -> Tensor:

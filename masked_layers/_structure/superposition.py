@@ -163,10 +163,12 @@ def _rotation_of(quaternion: Tensor) -> Tensor:
 
 def _solve_damped(curvature: Tensor, slope: Tensor) -> Tensor:
     """`curvature⁻¹ slope`, but 0 about an axis that the fit does not fix."""
-    identity, damping = _identity(3, slope), torch.finfo(slope.dtype).eps ** 0.75
-    system = torch.cat([curvature @ curvature + damping * identity, curvature @ slope], -1)
+    identity, damping = _identity(3, slope), torch.finfo(slope.dtype).eps ** 0.625
+    system = torch.cat([curvature + damping * identity, identity.expand_as(curvature)], -1)
     for i in range(3):  # Gauss-Jordan, which needs no pivoting on a positive definite matrix
         row = system[..., i : i + 1, :] / system[..., i : i + 1, i : i + 1]
         others = system - system[..., i : i + 1] * row
         system = torch.where(identity[:, i : i + 1] == 1, row, others)
-    return system[..., 3:]
+    inverse = system[..., 3:]
+    fixed = identity - damping * inverse  # 1 along the axes that are fixed, and nearly 0 else
+    return fixed @ (fixed @ (inverse @ slope))

@@ -72,8 +72,8 @@ class Tile(NamedTuple):
 def _locate(job: Job, number: tl.tensor) -> Tile:
     """This program's tile of that number, with all that lies within the tensor as included."""
     group = tl.program_id(0).to(tl.int64)
-    kept_tiles = (job.kept + (job.KEPT_BLOCK - 1)) // job.KEPT_BLOCK
-    line_tiles = (job.line + (job.LINE_BLOCK - 1)) // job.LINE_BLOCK
+    kept_tiles = (job.kept - 1) // job.KEPT_BLOCK + 1  # tl.cdiv could overflow an int32
+    line_tiles = (job.line - 1) // job.LINE_BLOCK + 1
     kept = group % kept_tiles * job.KEPT_BLOCK + tl.arange(0, job.KEPT_BLOCK)[:, None, None]
     plane = number // line_tiles * job.PLANE_BLOCK + tl.arange(0, job.PLANE_BLOCK)[None, :, None]
     line = number % line_tiles * job.LINE_BLOCK + tl.arange(0, job.LINE_BLOCK)[None, None, :]
@@ -161,9 +161,9 @@ def put(job: Job, operand: Operand, value: tl.tensor) -> None:
 @triton.jit
 def _own_tiles(job: Job) -> tuple[tl.tensor, tl.tensor]:
     """The first of this program's tiles, and the first that is not its own."""
-    zero = tl.full((), 0, tl.int64)
-    planes = (zero + job.plane_count + (job.PLANE_BLOCK - 1)) // job.PLANE_BLOCK
-    count = planes * ((zero + job.line + (job.LINE_BLOCK - 1)) // job.LINE_BLOCK)
+    one = tl.full((), 1, tl.int64)
+    planes = (job.plane_count - one) // job.PLANE_BLOCK + 1
+    count = planes * ((job.line - one) // job.LINE_BLOCK + 1)
     return count * tl.program_id(1) // job.splits, count * (tl.program_id(1) + 1) // job.splits
 
 
