@@ -1,1 +1,1 @@
-"""The C++ kernels: loading them, planning a call, and each primitive in their terms."""
+"""The C++ kernels: loading them, and planning and making a call."""
