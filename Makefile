@@ -47,7 +47,7 @@ sanitize: .venv/dev.installed
 		../../$(RUN) pytest -q -s --require-kernels tests/test_kernels.py tests/test_random_tensors.py tests/test_same_bits.py
 
 cross: .venv/torch.installed
-	aarch64-linux-gnu-g++ $(STRICT) -O2 -c $(CPU)/native/portable.cpp -o /dev/null
+	aarch64-linux-gnu-g++ $(STRICT) -Wno-psabi -O2 -c $(CPU)/native/portable.cpp -o /dev/null
 
 lint: .venv/examples.installed .venv/dev.installed
 	$(RUN) ruff check

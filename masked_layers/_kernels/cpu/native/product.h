@@ -67,7 +67,8 @@ struct ProductBackward {
   template <class G>
   ML_INLINE static void run(const G& group) {
     const auto states = factors_of(group);
-    PerSlice<G, Doubles> at_zero, elsewhere;
+    PerSlice<G, Doubles> at_zero;
+    PerSlice<G, Doubles> elsewhere;
     for (int v = 0; v < group.vectors(); ++v) {
       const Doubles scaled = group.get(kGrad, v) * states[v].part;
       const Doubles zeros = states[v].zeros.value();

@@ -2,6 +2,8 @@
 // Options: 1 for the largest or -1 for the smallest, and k.
 #pragma once
 
+#include <cmath>
+
 #include "weights.h"
 
 namespace ml {
@@ -46,8 +48,8 @@ class Shortlist {
     // Whether it comes first: NaN, then the larger key, then the earlier position.
     bool operator<(const Entry& other) const {
       if (ML_LIKELY(key < other.key || key > other.key)) return key > other.key;
-      const bool is_nan = key != key;
-      return is_nan == (other.key != other.key) ? position < other.position : is_nan;
+      const bool is_nan = std::isnan(key);
+      return is_nan == std::isnan(other.key) ? position < other.position : is_nan;
     }
   };
 
@@ -57,37 +59,46 @@ class Shortlist {
 
 struct LocateTop {
   template <class G>
+  using Shortlists = std::array<Shortlist, G::kIsRun ? 1 : kLanes>;
+
+  // Offers each included entry of these columns that may beat its slice's list.
+  template <class G>
+  ML_INLINE static void search(const G& group, Range columns, Shortlists<G>& lists) {
+    const Plane plane(group.job, group.start);
+    const Doubles sign = group.job.options[0];
+    std::array<double, kLanes> bars;
+    bars.fill(std::numeric_limits<double>::quiet_NaN());
+    const auto consider = [&](int64_t line, int64_t column, Span span) ML_INLINED {
+      const auto e = group.item(plane, line, column, span);
+      const Doubles key = e.wide(kX) * sign;
+      const Doubles bar = G::kIsRun ? Doubles(bars[0]) : bit_cast<Doubles>(bars);
+      const auto keys = bit_cast<std::array<double, kLanes>>(key);
+      uint32_t bits = bits_of(e.included & ~((key < bar) | (key == bar)));
+      for (; bits != 0; bits &= bits - 1) {
+        const int lane = __builtin_ctz(bits);
+        const int slice = G::kIsRun ? 0 : lane;
+        bars[slice] = lists[slice].offer(keys[lane], G::kIsRun ? column + lane : line);
+      }
+    };
+    group.for_included_lines(
+        group.whole, [&](const Addresses&, const int64_t* lines, int count) ML_INLINED {
+          for (int i = 0; i < count; ++i) {
+            for_vectors(columns,
+                        [&](int64_t at, Span span) ML_INLINED { consider(lines[i], at, span); });
+          }
+        });
+  }
+
+  template <class G>
   ML_INLINE static void run(const G& group) {
-    const Job& job = group.job;
-    const Plane plane(job, group.start);
+    const Plan& plan = group.job.plan;
     const Range columns = group.whole.columns;
-    const Doubles sign = job.options[0];
-    std::array<Shortlist, G::kIsRun ? 1 : kLanes> lists;
+    Shortlists<G> lists;
     for (int v = 0; v < group.vectors(); ++v) {
-      std::array<double, kLanes> bars;
-      bars.fill(std::numeric_limits<double>::quiet_NaN());
-      for (Shortlist& list : lists) list.restart(static_cast<size_t>(job.options[1]));
-      const auto consider = [&](int64_t line, int64_t column, Span span) ML_INLINED {
-        const auto e = group.item(plane, line, column, span);
-        const Doubles key = e.wide(kX) * sign;
-        const Doubles bar = G::kIsRun ? Doubles(bars[0]) : bit_cast<Doubles>(bars);
-        const auto keys = bit_cast<std::array<double, kLanes>>(key);
-        uint32_t bits = bits_of(e.included & ~((key < bar) | (key == bar)));
-        for (; bits != 0; bits &= bits - 1) {
-          const int lane = __builtin_ctz(bits);
-          const int slice = G::kIsRun ? 0 : lane;
-          bars[slice] = lists[slice].offer(keys[lane], G::kIsRun ? column + lane : line);
-        }
-      };
+      for (Shortlist& list : lists) list.restart(static_cast<size_t>(group.job.options[1]));
       const int64_t first = int64_t{v} * kLanes;
       const Range own = G::kIsRun ? columns : Range{first, std::min(first + kLanes, columns.end)};
-      group.for_included_lines(group.whole, [&](const Addresses&, const int64_t* lines,
-                                                int count) ML_INLINED {
-        for (int i = 0; i < count; ++i) {
-          for_vectors(own, [&](int64_t at, Span span) ML_INLINED { consider(lines[i], at, span); });
-        }
-      });
-      const Plan& plan = job.plan;
+      search(group, own, lists);
       for (int64_t slice = 0; slice < (G::kIsRun ? 1 : own.size()); ++slice) {
         lists[slice].write(group.start[kOut] + (first + slice) * plan.columns.step[kOut],
                            (G::kIsRun ? plan.columns : plan.lines).step[kOut]);
