@@ -286,18 +286,21 @@ def test_a_batch_that_is_too_short_is_empty():
     assert ml.window_mask(mask, 5).shape == (2, 0)
 
 
-def other_batches():
-    return padded_batch([[40], [21], [0], [9]], [40]), padded_batch(
-        [[33], [14], [26]], [33], "left"
-    )
+def other_batches(length=33):
+    """No batch size equals the channels, which the compiler would take for the same size."""
+    first = padded_batch([[40], [21], [0], [9], [30]], [40])
+    return first, padded_batch([[length], [14], [25]], [length], "left")
 
 
-def test_it_compiles_whole():
+def test_it_compiles_whole_and_once():
     block = ml.MaskedSequential(*encoder(nn.BatchNorm1d(6), nn.AdaptiveAvgPool1d(3))).double()
     torch.compiler.reset()
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
-    for x, mask, _ in other_batches():
-        found, wanted = compiled(x, mask), block(x, mask)
+    batches = other_batches(40)  # torch's own max pool is compiled for one length
+    for (x, mask, _), stance in zip(batches, ("default", "fail_on_recompile"), strict=True):
+        with torch.compiler.set_stance(stance):
+            found = compiled(x, mask)
+        wanted = block(x, mask)
         assert_close(found, wanted)
         assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y, _ in (found, wanted)))
 
