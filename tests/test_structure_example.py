@@ -119,6 +119,8 @@ def test_structure_files_as_people_save_them(suffix, ending, save, tmp_path):
         (lambda text: b"<html>", "no residue with N, CA and C"),
         (lambda text: text.encode("utf-16"), "utf-8"),
         (lambda text: (text + text).encode(), "defined twice"),
+        (lambda text: text.replace("ATOM      2", " ATOM     2").encode(), "record ' ATOM ' at"),
+        (lambda text: text.replace("ATOM      2", "ATOM\xa0     2").encode(), "record 'ATOM"),
         (lambda text: text.replace("0.250", "0,250").encode(), "Invalid or missing coordinate"),
     ],
 )

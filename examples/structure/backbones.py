@@ -118,8 +118,9 @@ def _read_structure(file: Path) -> Iterator[Chain]:
     opener = gzip.open if file.suffix.lower() == ".gz" else open
     with opener(file, "rt", encoding="utf-8-sig") as text, warnings.catch_warnings():
         warnings.simplefilter("ignore", PDBConstructionWarning)
-        # After this one, Biopython would drop atoms.
+        # After these, Biopython would drop atoms.
         warnings.filterwarnings("error", "(?s).*Atom (N|CA|C|O) defined twice")
+        warnings.filterwarnings("error", r"Ignoring unrecognized record '\s*(ATO|HETA)")
         models = list(parser.get_structure(file.name, text))
     missing = [math.nan] * 3
     for chain in models[0] if models else ():
