@@ -39,7 +39,7 @@ test-hub: .venv/dev.installed .venv/hub.installed .venv/kernels.built
 # Python itself is not instrumented, so the runtime is preloaded and leaks are not looked for.
 sanitize: .venv/dev.installed
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r tests pyproject.toml build/sanitize
-	CXX=g++ CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O1" \
+	CXX=g++ CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O0" \
 		$(RUN) pip install --quiet --no-deps --target build/sanitize .
 	rm -rf build/lib.* build/temp.*
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \

@@ -7,9 +7,14 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __SANITIZE_ADDRESS__  // instrumenting every inlined copy takes GCC far too long
+#define ML_INLINE inline
+#define ML_INLINED
+#else
 #define ML_INLINE [[gnu::always_inline]] inline
 // For lambdas. One that stayed a call would force the operands out of their registers.
 #define ML_INLINED __attribute__((always_inline))
+#endif
 #define ML_LIKELY(condition) __builtin_expect(static_cast<long>(condition), 1)
 #define ML_UNLIKELY(condition) __builtin_expect(static_cast<long>(condition), 0)
 
