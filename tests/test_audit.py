@@ -461,6 +461,17 @@ def test_statistics_of_the_batch_in_eval_mode_are_no_leak():
     assert "Not checked: batch, since middle normalises by the batch" in str(report)
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_values_that_cancel_exactly_are_not_taken_for_a_table(is_nested):
+    def run(self, x, mask):
+        return ml.masked_pool(masked_norm(self.norm, x, mask), mask).round(decimals=3) + 0.5
+
+    model = Net(run, norm=ml.MaskedBatchNorm(5, track_running_stats=False))
+    report = audit(Net(lambda self, x, m: self.inner(x, m), inner=model) if is_nested else model)
+    assert report.ok
+    assert "norm normalises by the batch" in str(report)
+
+
 def test_inputs_in_large_units_do_not_hide_a_small_output():
     model = Net(lambda _, x, m: (x.mean(1) * 1e-6).tanh())
     inputs = {"x": torch.randn(3, 12, 5) * 3000, "mask": RIGHT}

@@ -97,18 +97,25 @@ class Constants(Observer):
         super().__init__()
         self.keys: set[Key] = set()
         self._recording = recording
+        self._calls_with_values: set[int] = set()
 
     def enter(self, call: Call, inputs: dict[str, Tensor]) -> None:
-        self._look(call, "input", inputs)
+        self.keys.update(self._unchanged(call, "input", inputs))
 
     def leave(self, call: Call, outputs: dict[str, Tensor]) -> None:
-        self._look(call, "output", outputs)
+        unchanged = self._unchanged(call, "output", outputs)
+        if len(unchanged) < len(outputs):
+            self._calls_with_values.add(id(call))
+        elif any(id(child) in self._calls_with_values for child in call.children):
+            # The values cancelled, as in the mean of what was normalised. That makes no table.
+            self._calls_with_values.add(id(call))
+            unchanged = [key for key in unchanged if not _has_fractions(outputs[key.place])]
+        self.keys.update(unchanged)
 
-    def _look(self, call: Call, role: str, tensors: dict[str, Tensor]) -> None:
-        for place, new in tensors.items():
-            old = self._recording.tensors.get(key := call.key(role, place))
-            if old is not None and torch.equal(old, new):
-                self.keys.add(key)
+    def _unchanged(self, call: Call, role: str, tensors: dict[str, Tensor]) -> list[Key]:
+        new = {call.key(role, place): tensor for place, tensor in tensors.items()}
+        old = self._recording.tensors
+        return [key for key in new if key in old and torch.equal(old[key], new[key])]
 
 
 class Comparison(Observer):
