@@ -50,12 +50,12 @@ def test_an_included_nan_comes_first(dtype, largest, backend):
 @pytest.mark.parametrize("q", [0, 0.1, 0.5, 1, [0.3], [0.9, 0.25, 0.29]], ids=str)
 def test_quantiles_equal_torch(interpolation, dtype, q):
     x, mask = torch.randn(5, 30, 4, dtype=dtype), torch.rand(5, 30, 4) < 0.55
-    q, how = (
-        torch.tensor(q, dtype=dtype) if isinstance(q, list) else q,
-        {"interpolation": interpolation},
-    )
+    # In float64, since torch's releases differ on whether float32's 0.1 of 10 is above 1.
+    exact, how = torch.tensor(q, dtype=torch.float64), {"interpolation": interpolation}
+    q = exact.to(dtype) if isinstance(q, list) else q
     result = ml.masked_quantile(x.requires_grad_(), mask, q, (0, 2), **how)
-    wanted = torch.stack([x[:, i][mask[:, i]].quantile(q, **how) for i in range(30)], -1)
+    slices = [x[:, i][mask[:, i]].double() for i in range(30)]
+    wanted = torch.stack([values.quantile(exact, **how) for values in slices], -1).to(dtype)
     assert_close(result, wanted)
     assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (result, wanted)))
     kept = ml.masked_quantile(x, mask, q, (0, 2), True, **how)

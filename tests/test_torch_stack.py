@@ -129,6 +129,9 @@ def test_export_and_onnx_with_dynamic_batch_and_length(operation):
     wanted = expected(operation, *other)
     assert_close(program.module()(*other).to(wanted.dtype), wanted, rtol=1e-5, atol=1e-5)
 
+    fitted = ("structure.superpose", "structure.rmsd", "structure.fape")
+    if torch.__version__ < "2.7" and operation.name in fitted:
+        pytest.skip("onnxruntime rejects what torch 2.6 makes of it")
     model = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
     session = onnxruntime.InferenceSession(model.SerializeToString())
     feed = {slot.name: t.numpy() for slot, t in zip(session.get_inputs(), other, strict=True)}

@@ -26,8 +26,9 @@ def sum_over_ranks(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of `tensor` over all ranks, in one collective. It is differentiable."""
     if world_size(group) == 1:
         return tensor
-    device = collective_device(tensor.device, group)
-    return _SumOverRanks.apply(tensor.to(device, non_blocking=tensor.is_cpu), group)
+    if not torch.compiler.is_dynamo_compiling():  # torch 2.6 cannot trace the group's backends
+        tensor = tensor.to(collective_device(tensor.device, group), non_blocking=tensor.is_cpu)
+    return _SumOverRanks.apply(tensor, group)
 
 
 def collective_device(own: torch.device, group: ProcessGroup) -> torch.device:

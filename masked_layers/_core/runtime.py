@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+_COMPILER_KNOWS_CERTAINTY = torch.__version__ >= "2.8"  # it can trace statically_known_true
+
 # Whether a mode such as FlopCounterMode watches each operation. It could not see a kernel's work.
 is_watched = torch._C._len_torch_dispatch_stack
 
@@ -47,6 +49,8 @@ def is_certain(condition: bool) -> bool:
     """Whether a condition on sizes holds for every input that a traced graph may get."""
     if is_eager():
         return condition
+    if torch.compiler.is_dynamo_compiling() and not _COMPILER_KNOWS_CERTAINTY:
+        return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return not torch.jit.is_tracing() and statically_known_true(condition)

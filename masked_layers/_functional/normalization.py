@@ -72,7 +72,7 @@ def normalise_by(x: Tensor, mask: Tensor, running: Running, affine: Affine, eps:
 
 def track(running: Running, batch: Statistics, rate: Tensor | float) -> None:
     """Move the running statistics toward a batch's."""
-    for old, new in zip(running, batch[1:], strict=True):
+    for old, new in zip(running, (batch.mean, batch.variance), strict=True):
         moved = cast(old, new.dtype).lerp(new.flatten(), rate)
         old.copy_(torch.where(batch.is_usable.flatten(), moved, old))
 

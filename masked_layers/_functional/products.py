@@ -61,7 +61,7 @@ def masked_norm(
         counted = torch.where(sizes.isnan(), sizes, sizes.sign())
         norm = dispatch.weighted_sum(counted, mask, None, None, slices, sizes.dtype, False, 0)
     else:
-        norm = _power_norm(sizes, mask, Slices(axes, True), ord)
+        norm = _power_norm(sizes, mask, Slices(axes, True), float(ord))
         norm = norm if keepdim else norm.squeeze(axes)
     return cast(norm, float_dtype(x))
 

@@ -14,6 +14,7 @@ from .._core.slices import Slices
 from .._kernels import dispatch
 
 Interpolation = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+INTERPOLATIONS = get_args(Interpolation)
 
 
 def masked_topk(
@@ -68,7 +69,7 @@ def masked_quantile(
     """
     mask, _, axes = align_for_dim(x, mask, None, dim)
     check_flag("keepdim", keepdim)
-    check_choice("interpolation", interpolation, get_args(Interpolation))
+    check_choice("interpolation", interpolation, INTERPOLATIONS)
     levels, axis = _check_levels(q, x), axes[0]
     mask, x = merge_axes(span_axes(as_bool(mask), x, axes), axes), merge_axes(x, axes)
     if x.shape[axis] == 0:
@@ -81,7 +82,7 @@ def masked_quantile(
         ranks = torch.cat([below, rank.detach().ceil()], axis)
         picked = cast(_pick(x, mask, ranks.long().minimum(last), axis), widest_float(x.device))
         low, high = picked.unflatten(axis, (2, -1)).unbind(axis)
-        share = cast(rank - below, low.dtype) if interpolation == "linear" else 0.5
+        share = cast(rank - below, low.dtype).expand_as(low) if interpolation == "linear" else 0.5
         middle = low / 2 + high / 2  # where one is infinite, lerp would give NaN
         result = torch.where(middle.isinf(), middle, low.lerp(high, share))
     else:
@@ -94,7 +95,7 @@ def masked_quantile(
 
 
 def _check_levels(q: float | Tensor, x: Tensor) -> Tensor:
-    """`q` as a tensor, in the dtype in which torch would work out a rank."""
+    """`q` as a tensor, no wider than it came: in float64, float32's 0.1 times 10 is above 1."""
     if not isinstance(q, Tensor):
         check_fraction("q", q)
         return x.new_full((), q, dtype=work_dtype(x))

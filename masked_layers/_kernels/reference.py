@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from .._core.axes import merge_axes, reduced_shape, span_axes
 from .._core.dtypes import cast, float_dtype, loss_dtype, widest_float, work_dtype, worst_value
-from .._core.runtime import may_be_differentiated
+from .._core.runtime import is_eager, may_be_differentiated
 from .._core.slices import AlongAxes, Grouping, Slices, group
 
 LossName = Literal["squared", "absolute", "huber", "binary"]
@@ -30,6 +30,13 @@ def safe_sqrt(value: Tensor) -> Tensor:
         return value.sqrt()
     is_zero = value == 0
     return value.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
+
+
+def add_product(base: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Tensor:
+    """`base + sign · left · right`. torch 2.6 cannot export an `addcmul` that broadcasts."""
+    if is_eager():
+        return base.addcmul(left, right, value=sign)
+    return base + left * right if sign > 0 else base - left * right
 
 
 def inverse_std(variance: Tensor, eps: float) -> Tensor:
@@ -171,10 +178,10 @@ def _moments(
     estimate = weighing.sum(filled.detach(), is_mean=True).detach()
     if weights is not None:
         # One unit of rounding under a dominant weight could be more than the whole variance.
-        error = filled.detach().addcmul(gate, over.spread(estimate), value=-1)
+        error = add_product(filled.detach(), gate, over.spread(estimate), -1)
         estimate = estimate + weighing.sum(error, is_mean=True).detach()
     # A product spares a pass. It can spread a NaN only within a slice that is NaN anyway.
-    deviations = filled.addcmul(gate, over.spread(estimate), value=-1)
+    deviations = add_product(filled, gate, over.spread(estimate), -1)
     offset, square = weighing.moments(deviations)
     result = (square - offset.square()).clamp_min(0)
     if correction:
@@ -199,7 +206,8 @@ def variance(
 
 
 def _rescale(deviations: Tensor, mask: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
-    return fill(deviations * scale if shift is None else shift.addcmul(deviations, scale), mask, 0)
+    result = deviations * scale if shift is None else add_product(shift, deviations, scale)
+    return fill(result, mask, 0)
 
 
 def affine(x: Tensor, mask: Tensor, centre: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:

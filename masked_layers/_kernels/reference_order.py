@@ -9,7 +9,7 @@ from .._core.axes import merge_axes, pad_axis, positions_along, span_axes
 from .._core.dtypes import cast, widest_float, work_dtype
 from .._core.runtime import is_certain, is_eager, is_eager_in_reverse_mode, is_free_to_read
 from .._core.slices import Slices
-from .reference import fill
+from .reference import add_product, fill
 
 _BLOCK = 8
 
@@ -149,5 +149,5 @@ def _best_first(x: Tensor, mask: Tensor, k: int, axis: int, largest: bool) -> Te
         key = key.maximum(-bound).minimum(bound)
     key = key if largest else key.neg_()
     lateness = positions_along(x, axis).double() / 2**52
-    key = torch.addcmul(key, key.abs().add_(1e-45), lateness, value=-1)
+    key = add_product(key, key.abs().add_(1e-45), lateness, -1)
     return fill(key, mask, -torch.inf).topk(k, axis).indices

@@ -142,7 +142,7 @@ def _pool(site: Site, windows: Sequence[Window], is_max: bool, layer: Any, *opti
     """A window of the whole padded length, as in `max_pool1d(x, x.size(2))`, is a global pool."""
     axes = _trailing(site.x, len(windows))
     sizes = [
-        1 if w.kernel == site.x.shape[a] and w.reach == w.kernel and not w.before else None
+        1 if w.kernel == site.x.shape[a] and w.reach() == w.kernel and not w.before else None
         for a, w in zip(axes, windows, strict=True)
     ]
     is_global = all(size or w[:2] == (1, 1) for size, w in zip(sizes, windows, strict=True))

@@ -118,7 +118,7 @@ def _lengthened(
         for axis, window in enumerate(windows, x.ndim - len(windows)):
             size = x.shape[axis]
             if mask.shape[axis] == size and (size == 0 or window.outputs(size) < 1):
-                amounts = [0, 0] * (x.ndim - 1 - axis) + [0, window.reach + 2 * window.before + 1]
+                amounts = [0, 0] * (x.ndim - 1 - axis) + [0, window.reach() + 2 * window.before + 1]
                 x, mask, short = F.pad(x, amounts), F.pad(mask, amounts), [*short, axis]
         y, mask = layer(run, x, mask, windows, *options)
         for axis in short:

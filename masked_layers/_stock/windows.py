@@ -18,22 +18,21 @@ class Window(NamedTuple):
     ceil_mode: bool = False
     is_transposed: bool = False  # then `before` and `after` are cut from the output
 
-    @property
-    def reach(self) -> int:
+    def reach(self) -> int:  # no property, which torch 2.6 cannot compile on a named tuple
         return self.dilation * (self.kernel - 1) + 1
 
     def outputs(self, length: Any) -> Any:
         """torch's output length, for an int or a tensor. It is 0 or less for a short input."""
         if self.is_transposed:
-            return (length - 1) * self.stride + self.reach - self.before - self.after
+            return (length - 1) * self.stride + self.reach() - self.before - self.after
         after = self.after
         if self.ceil_mode:  # the last window may overhang, but must start before the padding
-            after = min(after + self.stride - 1, self.reach - 1)
+            after = min(after + self.stride - 1, self.reach() - 1)
         # Shifted to be non-negative, since ONNX divides integers toward zero.
         return (
-            (length + self.before + after + self.reach * (self.stride - 1)) // self.stride
+            (length + self.before + after + self.reach() * (self.stride - 1)) // self.stride
             + 1
-            - self.reach
+            - self.reach()
         )
 
     def count_in(self, flags: Tensor, axis: int, first: int, outputs: int) -> Tensor:
@@ -41,8 +40,8 @@ class Window(NamedTuple):
         steps = torch.arange(first, first + outputs, device=flags.device).unsqueeze(1)
         taps = torch.arange(self.kernel, device=flags.device) * self.dilation
         if self.is_transposed:
-            stretched = (steps + self.before - taps) + self.reach * self.stride
-            low = stretched // self.stride - self.reach
+            stretched = (steps + self.before - taps) + self.reach() * self.stride
+            low = stretched // self.stride - self.reach()
             high = low + (stretched % self.stride == 0)
         elif self.dilation == 1:
             low = steps * self.stride - self.before
