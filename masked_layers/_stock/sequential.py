@@ -267,8 +267,8 @@ def _find_rule(layer: nn.Module) -> Rule | None:
     for kinds, rule in _CALLED + (() if _has_hooks(layer) else _REPLACED):
         if _is_stock(layer, kinds):
             return rule
-    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
-    if code and "mask" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+    forward = type(layer).forward
+    if not _is_stock(layer, nn.Module) and "mask" in inspect.signature(forward).parameters:
         return _with_mask
     return _tracked if any(isinstance(part, _MIXING) for part in layer.modules()) else None
 

@@ -79,4 +79,7 @@ def windows_of(
 
 def transposed(windows: Sequence[Window], output_padding: Sizes) -> list[Window]:
     pairs = zip(windows, per_axis(output_padding, len(windows)), strict=True)
-    return [Window(*w[:4], w.after - extra, False, True) for w, extra in pairs]
+    return [
+        Window(w.kernel, w.stride, w.dilation, w.before, w.after - extra, False, True)
+        for w, extra in pairs
+    ]
