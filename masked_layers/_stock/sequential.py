@@ -93,6 +93,7 @@ def _has_hooks(layer: nn.Module) -> bool:
 def _rank(layer: nn.Module, x: Tensor) -> int:
     """The number of window axes, which a layer named for fewer would take from the end."""
     for rank in (1, 2, 3):
+        # All but `object`, whose name torch 2.6 cannot compile.
         if any(kind.__name__.endswith(f"{rank}d") for kind in type(layer).__mro__[:-1]):
             if rank > x.ndim - 2:
                 raise ValueError(
