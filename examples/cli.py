@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from matplotlib.backend_bases import FigureCanvasBase
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -52,7 +53,10 @@ class StudyCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self._trainer_options = dict(vars(self.config_init.trainer))
-        return self.build_trainer(**kwargs)
+        try:
+            return self.build_trainer(**kwargs)
+        except (ValueError, MisconfigurationException) as error:
+            raise DataError(f"Cannot use the trainer's options: {error}") from error
 
     def build_model(self, **changes: Any) -> Any:
         seed_everything(self.config.seed_everything, verbose=False)

@@ -92,10 +92,12 @@ def test_a_missing_file_gets_a_message_and_no_traceback(tmp_path):
         (b"drift_steps: 0", "drift_steps must be at least 1"),
         (b"plot: run.1", "plot must be a file that ends in"),
         (b"trainer: {accumulate_grad_batches: 99999}", "one step takes"),
+        (b"trainer: {accelerator: cpus}", "trainer's options.*accelerator.*cpus"),
+        (b"trainer: {gradient_clip_algorithm: max}", "trainer's options.*gradient_clip_algorithm"),
         ("drift_steps: 2".encode("utf-16"), "own.yaml.*UTF-8"),
         ("# caf\xe9\ndrift_steps: 2".encode("cp1252"), "own.yaml.*UTF-8"),
     ],
-    ids=["no_steps", "plot_format", "small_set", "utf16", "cp1252"],
+    ids=["no_steps", "plot_format", "small_set", "accelerator", "clipping", "utf16", "cp1252"],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_bad_config_fails_before_training(config, message, tmp_path, monkeypatch):
