@@ -104,3 +104,11 @@ def test_whole_pickles_of_the_first_release_load_and_compute_the_same():
     assert_close((averager.finish().mean(), weight.grad), (torch.tensor(3.0),) * 2)
     assert stored["callback"].state_dict() == {"divisor": None}
     assert_close(stored["metric"].compute(), torch.tensor(3.0))
+
+
+def test_whole_pickles_of_the_second_release_load_and_compute_the_same():
+    """The file holds a MaskedSequential and two models under mask_model."""
+    stored = torch.load(HERE / "pickles_v2.pt", weights_only=False)
+    assert len(stored) == 3
+    for model, inputs, result in stored:
+        assert_close(model(**inputs), result)
