@@ -7,21 +7,26 @@ RUN := .venv/bin/python -m
 PYTEST := OMP_NUM_THREADS=1 $(RUN) pytest -q -n auto --maxprocesses 8
 ON_ANY_DEVICE := $(patsubst %,tests/test_%.py,rules torch_stack core statistics random_tensors triton)
 CPU := masked_layers/_kernels/cpu
-NATIVE := $(wildcard $(CPU)/native/*)
+NATIVE := $(wildcard $(addprefix $(CPU)/native/,*.* primitives/* traversal/*))
 HEADERS = -isystem $(shell .venv/bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
-STRICT = -std=c++17 -Wall -Wextra -Werror $(HEADERS)
+STRICT = -std=c++17 -Wall -Wextra -Werror -DML_MODULE_INIT=PyInit_checked $(HEADERS)
+TARGETS := $(if $(filter x86_64,$(shell uname -m)),-march=skylake-avx512 -march=haswell) -O0
+ON_KERNELS := $(patsubst %,tests/test_%.py,kernels memory_safety random_tensors same_bits)
 
-.PHONY: demo test test-triton gpu-check test-hub sanitize cross lint bench
+.PHONY: demo test test-full test-triton test-aarch64 gpu-check test-hub sanitize wheel lint bench
 
 demo: .venv/examples.installed .venv/kernels.built
 	$(RUN) examples.$(EXAMPLE) --config $(CONFIG) $(ARGS)
 
-test: .venv/examples.installed .venv/dev.installed .venv/kernels.built
+test: .venv/examples.installed .venv/dev.installed .venv/all-kernels.built
 	$(PYTEST) --device $(DEVICE) $(ARGS)
+
+test-full:
+	$(MAKE) test test-triton ARGS="--full $(ARGS)"
 
 test-triton: .venv/examples.installed .venv/dev.installed .venv/triton.installed
 	TRITON_INTERPRET=1 $(PYTEST) -k "triton" $(ON_ANY_DEVICE) $(ARGS)
-	$(PYTEST) -m compiles tests/test_triton_compiles.py
+	$(PYTEST) -m compiles tests/test_triton_compiles.py $(ARGS)
 
 # It installs nothing: PYTHON needs torch for CUDA, Triton, einops, pytest-xdist, onnxruntime, scipy,
 # matplotlib and tabulate. Each step runs even if an earlier one fails, within its own time limit.
@@ -39,26 +44,27 @@ test-hub: .venv/dev.installed .venv/hub.installed .venv/kernels.built
 # Python itself is not instrumented, so the runtime is preloaded and leaks are not looked for.
 sanitize: .venv/dev.installed
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r tests pyproject.toml build/sanitize
-	CXX=g++ CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O0" \
+	MASKED_LAYERS_ALL_KERNELS=1 CXX=g++ CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O0" \
 		$(RUN) pip install --quiet --no-deps --target build/sanitize .
 	rm -rf build/lib.* build/temp.*
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		../../$(RUN) pytest -q -s --require-kernels tests/test_kernels.py tests/test_random_tensors.py tests/test_same_bits.py
+		../../$(RUN) pytest -q -s --require-kernels $(ON_KERNELS)
 
-cross: .venv/torch.installed
-	aarch64-linux-gnu-g++ $(STRICT) -Wno-psabi -O2 -c $(CPU)/native/portable.cpp -o /dev/null
+# It needs qemu-user, g++-aarch64-linux-gnu and mmdebstrap, and downloads Python and torch for Arm.
+test-aarch64: .venv/torch.installed
+	.ci/aarch64 $(ON_KERNELS) tests/test_rules.py $(ARGS)
+
+wheel: .venv/dev.installed
+	MASKED_LAYERS_ALL_KERNELS=1 $(RUN) build $(ARGS)
 
 lint: .venv/examples.installed .venv/dev.installed
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
-	.venv/bin/clang-tidy --quiet $(CPU)/native/portable.cpp -- $(STRICT)
-ifeq ($(shell uname -m),x86_64)
-	.venv/bin/clang-tidy --quiet $(CPU)/native/avx2.cpp -- $(STRICT) -march=haswell
-	.venv/bin/clang-tidy --quiet $(CPU)/native/avx512.cpp -- $(STRICT) -march=skylake-avx512
-endif
+	mkdir -p build && printf '#include "../%s"  // NOLINT\n' $(filter %.cpp,$(NATIVE)) >build/native.cpp
+	printf '%s\n' $(TARGETS) | xargs -P 2 -I {} .venv/bin/clang-tidy --quiet build/native.cpp -- $(STRICT) {}
 
 # The profiler, which measures memory, would log two lines for each measurement. Unbound, two
 # threads may share a core for a while, and each waits out the other's time slice.
@@ -76,8 +82,8 @@ bench: .venv/examples.installed .venv/dev.installed .venv/kernels.built
 	touch $@
 
 # The old modules go first: after a failed build they would run in place of the new code.
-.venv/kernels.built: setup.py $(NATIVE) .venv/torch.installed
-	rm -f $(CPU)/*.so
-	$(RUN) pip install --quiet --editable .
+.venv/kernels.built .venv/all-kernels.built: setup.py $(NATIVE) .venv/torch.installed
+	rm -f $(CPU)/*.so .venv/*kernels.built
+	MASKED_LAYERS_ALL_KERNELS=$(if $(findstring all-,$@),1,0) $(RUN) pip install --quiet --editable .
 	.venv/bin/python -c "import masked_layers; masked_layers.show_config()"
-	touch $@
+	touch $@ .venv/kernels.built

@@ -14,10 +14,12 @@ from tabulate import tabulate
 import masked_layers as ml
 
 from .measure import launches_and_bytes, peak_bytes, race
-from .rows import COUNTED, OPERATIONS, SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
+from .rows import CALLS, COUNTED, OPERATIONS, SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
 
 PEERS = ("shortcut", "torch's own", "compiled", "unmasked", "copy")
 META = torch.device("meta")
+# Each row is raced this often, with the others between, and the middle result counts.
+PASSES = 3
 
 
 def best_by_hand(times: dict[str, float]) -> str:
@@ -25,16 +27,36 @@ def best_by_hand(times: dict[str, float]) -> str:
 
 
 def table(options: argparse.Namespace) -> None:
-    lines = []
-    for row in (row for row in TABLE if re.search(options.only, str(row))):
+    lines, rows = [], [row for row in TABLE if re.search(options.only, str(row))]
+    passes: dict[Row, list[dict[str, float]]] = {row: [] for row in rows}
+    for row in rows * PASSES:
         jobs = row.jobs(options.device, "all")
-        times = race(jobs, options.device, 10 * options.seconds)
+        passes[row].append(race(jobs, options.device, 3 * options.seconds, min_rounds=5))
+        if len(passes[row]) < PASSES:
+            continue
+        times = sorted(passes[row], key=lambda t: t[best_by_hand(t)] / t["ours"])[PASSES // 2]
         ours, hand = times["ours"], best_by_hand(times)
         ratios = [f"{times[name] / ours:.2f}" if name in times else "" for name in (hand, *PEERS)]
         peaks = [f"{peak_bytes(jobs[name], options.device) / 2**20:.1f}" for name in ("ours", hand)]
         lines.append([row, f"{ours * 1e3:.3g}", *ratios, " / ".join(peaks)])
     headers = ["Work", "ms", "by hand", *PEERS, "peak MiB, ours / by hand"]
     print(tabulate(lines, headers, "github", disable_numparse=True))
+
+
+def calls(options: argparse.Namespace) -> None:
+    """Against the best eager form, with a matrix product among the candidates."""
+    rows = [row for row in CALLS if re.search(options.only, str(row))]
+    results: dict[Row, list[tuple[float, float]]] = {row: [] for row in rows}
+    for row in rows * PASSES:
+        times = race(row.jobs(options.device, "eager"), options.device, 2 * options.seconds)
+        results[row].append((times[best_by_hand(times)] / times["ours"], times["ours"]))
+    lines = []
+    for row, found in results.items():
+        (lowest, _), (ratio, seconds), (highest, _) = sorted(found)
+        lines.append(
+            [row, f"{seconds * 1e6:.3g}", f"{ratio:.2f}", f"{lowest:.2f} to {highest:.2f}"]
+        )
+    print(tabulate(lines, ["Work", "µs", "ratio", "range"], "github", disable_numparse=True))
 
 
 def sweep(options: argparse.Namespace) -> None:
@@ -140,7 +162,7 @@ def averaging(options: argparse.Namespace) -> None:
             print(f"In the {example}, {account} takes {share:.2%} of the training time.")
 
 
-PARTS = {part.__name__: part for part in (table, sweep, scaling, models, traffic, averaging)}
+PARTS = {part.__name__: part for part in (table, calls, sweep, scaling, models, traffic, averaging)}
 
 
 def main(args: list[str] | None = None) -> None:

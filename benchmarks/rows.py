@@ -12,7 +12,7 @@ from .measure import Job
 from .order_and_scans import ORDER_AND_SCANS
 
 OPERATIONS = CONTENDERS | ORDER_AND_SCANS
-LARGE, MEDIUM, SMALL = (64, 512, 768), (32, 128, 384), (8, 128, 64)
+LARGE, MEDIUM, SMALL, TINY = (64, 512, 768), (32, 128, 384), (8, 128, 64), (8, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Row:
         return ", ".join(notes + ["with backward"] * self.backward)
 
     def jobs(
-        self, device: torch.device, peers: Literal["none", "by hand", "all"]
+        self, device: torch.device, peers: Literal["none", "by hand", "eager", "all"]
     ) -> dict[str, Job]:
         """One job for each contender, after checking that it computes what ours does."""
         torch.manual_seed(0)
@@ -44,6 +44,8 @@ class Row:
         if peers != "none":
             by_hand = [*forms.by_hand, forms.selecting, None if x.is_meta else forms.indexing]
             entrants |= {f"by hand {i}": form for i, form in enumerate(by_hand)}
+        if peers == "eager":
+            entrants |= {"by hand, bmm": forms.shortcut}
         if peers == "all":
             torch.compiler.reset()
             compiled = forms.selecting and torch.compile(forms.selecting, dynamic=False)
@@ -80,7 +82,7 @@ TABLE = [
     Row("mean pool", LARGE, torch.bfloat16, backward=True),
     Row("mean pool", LARGE, share=1),
     Row("mean pool", MEDIUM),
-    Row("mean pool", (8, 32, 64)),
+    Row("mean pool", TINY),
     Row("mean pool", (37, 211, 100)),
     Row("mean pool", (64, 4001, 3)),
     Row("mean pool", (64, 10007, 1)),
@@ -97,6 +99,18 @@ TABLE = [
     Row("softmax", LARGE),
     Row("batch norm", (32, 256, 1024), backward=True),
     Row("linear cross-entropy", (4, 512, 256), backward=True, share=0.15),
+]
+
+# Everyday sizes and their odd neighbours, at which a call is mostly Python or fits a cache.
+_EVERYDAY = ("mean pool", "max pool", "mean, per-entry mask", "mean, channels first")
+CALLS = [
+    *(Row(name, shape) for name in _EVERYDAY for shape in (TINY, (7, 33, 61))),
+    *(Row(name, shape) for name in _EVERYDAY[::3] for shape in (MEDIUM, (31, 127, 387))),
+    *(
+        Row(name, shape, backward=True)
+        for name in ("mean pool", "squared error")
+        for shape in (TINY, (7, 33, 61), MEDIUM)
+    ),
 ]
 
 COUNTED = [

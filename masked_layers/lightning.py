@@ -1,6 +1,7 @@
 """Exact loss averaging and logging under Lightning. This module needs the `lightning` extra."""
 
 from collections.abc import Callable, Mapping
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -278,16 +279,19 @@ class MaskedMeanMetric(Metric):
         self._mean_dtype = torch.float32
 
     def update(
-        self, values: Tally | Tensor, mask: Tensor | None = None, weights: Tensor | None = None
+        self,
+        values: Tally | Tensor,
+        mask: Tensor | EllipsisType | None = ...,
+        weights: Tensor | None = None,
     ) -> None:
-        if isinstance(values, Tally) and mask is None and weights is None:
+        if isinstance(values, Tally) and not isinstance(mask, Tensor) and weights is None:
             tally = values.detach()
-        elif isinstance(values, Tensor) and mask is not None:
+        elif isinstance(values, Tensor) and mask is not ...:  # None includes all, but must be said
             tally = Tally.of(values, mask, weights=weights).detach()
         else:
             raise TypeError(
                 "update takes a Tally alone, or a tensor and its mask, got "
-                f"{type(values).__name__} with mask {type(mask).__name__}."
+                f"{type(values).__name__} with {'no' if mask is ... else 'a'} mask."
             )
         self._widen()
         self.total, self.weight = self.total + tally.total, self.weight + tally.weight

@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 
-def masked_mean(mask: Tensor, value: Tensor, dim: Dim, eps: float = 1e-4) -> Tensor:
+def masked_mean(mask: Tensor | None, value: Tensor, dim: Dim, eps: float = 1e-4) -> Tensor:
     """`Σ mask·value / (eps + Σ mask)`, with the mask first, as OpenFold calls it.
 
     Here alone a mask may be fractional, and then acts as weights. A value under a zero mask is
@@ -46,8 +46,10 @@ def masked_mean(mask: Tensor, value: Tensor, dim: Dim, eps: float = 1e-4) -> Ten
         >>> tensor_utils.masked_mean(torch.tensor([1.0, 0.0]), torch.tensor([1.0, torch.nan]), -1)
         tensor(0.9999)
     """
-    check_tensor("mask", mask)
     check_tensor("value", value)
+    if mask is None:
+        return masked_reductions(value, None, dim=dim, eps=eps)
+    check_tensor("mask", mask)
     included = mask.bool()
     return masked_reductions(value, included, None if included is mask else mask, dim, eps=eps)
 

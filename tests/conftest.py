@@ -1,5 +1,7 @@
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,13 +10,40 @@ from masked_layers._kernels import dispatch
 from masked_layers._kernels.cpu import library
 from masked_layers._kernels.triton import launch, plan
 
-KERNELS = library.instruction_sets() if library.loaded else []
-WITHOUT_TRITON = ("edge", "norm", "product", "running_sum", "hold", "locate_top")
+KERNELS = [name for name in library.instruction_sets() if name in library.built()]
+WITHOUT_TRITON = ("Edge", "Norm", "Product", "RunningSum", "Hold", "LocateTop")
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the rule and property suites run")
     parser.addoption("--require-kernels", action="store_true", help="fail if they were not built")
+    parser.addoption("--full", action="store_true", help="run every combination of parameters")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Without --full, a test runs on a sample of its cases that holds each parameter's values."""
+    if config.getoption("--full"):
+        return
+    cases = defaultdict(list)
+    for item in (item for item in items if not item.get_closest_marker("full")):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for name, own in cases.items() for item in _sample(own, random.Random(name))}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def _sample(cases, rng):
+    if len(cases) == 1 or cases[0].get_closest_marker("every_case"):
+        return cases
+    seen, sample = set(), []
+    for case in rng.sample(cases, len(cases)):
+        values = {(name, id(value)) for name, value in case.callspec.params.items()}
+        if not values <= seen:
+            seen |= values
+            sample.append(case)
+    slow = cases[0].get_closest_marker("slow")
+    return sample[: slow.kwargs["cases"]] if slow else sample
 
 
 def pytest_configure(config):
@@ -55,6 +84,13 @@ def device(request):
     return torch.device(request.config.getoption("--device"))
 
 
+@pytest.fixture
+def on_the_cpu(device):
+    """For checks on values, which run nowhere else."""
+    if device.type != "cpu":
+        pytest.skip("values are checked on the CPU only")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -80,20 +116,20 @@ class Backend:
             self._count_launches(monkeypatch)
         elif name != "reference":
             real = library.load(name)
-            assert real.module.__name__.endswith(name)
-            self._module, self.kernel_names = real.module, real.module.kernel_names
-            monkeypatch.setattr(library, "loaded", real._replace(module=self))
-        by_reference = dispatch.Primitive.by_reference
+            assert real.module.__spec__.name.endswith(name)
+            self._module, self._names = real.module, list(real.kernels)
+            monkeypatch.setattr(library, "loaded", replace(real, module=self))
+        by_reference = dispatch.by_reference
 
-        def counted(primitive, operands, options):
-            has_segments = options and getattr(options[0], "segments", None) is not None
-            if name == "triton" and (primitive.name in WITHOUT_TRITON or has_segments):
+        def counted(primitive, operands):
+            kind, slices = type(primitive).__name__, getattr(primitive, "slices", None)
+            if name == "triton" and (kind in WITHOUT_TRITON or (slices and slices.segments)):
                 self.excused += 1
             else:
-                self.references[primitive.name] += 1
-            return by_reference(primitive, operands, options)
+                self.references[kind] += 1
+            return by_reference(primitive, operands)
 
-        monkeypatch.setattr(dispatch.Primitive, "by_reference", counted)
+        monkeypatch.setattr(dispatch, "by_reference", counted)
 
     def _count_launches(self, monkeypatch):
         start = launch._start
@@ -115,7 +151,7 @@ class Backend:
         return 1100
 
     def run(self, plan, *arguments):
-        self.kernels[self.kernel_names()[memoryview(plan).cast("q")[0]]] += 1
+        self.kernels[self._names[memoryview(plan).cast("q")[0]]] += 1
         return self._module.run(plan, *arguments)
 
     @contextmanager
@@ -129,8 +165,10 @@ class Backend:
 
 
 @pytest.fixture
-def backend(request, monkeypatch):
-    return Backend(request.param, monkeypatch)
+def backend(request, monkeypatch, device):
+    """New tensors are made on the device."""
+    with nullcontext() if device.type == "cpu" else device:
+        yield Backend(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -39,7 +39,9 @@ class Bound(nn.Module):
         self.call, self.layer = operation.call, operation.layer and operation.layer()
         generator = torch.Generator().manual_seed(1)
         for parameter in self.parameters():  # eighths, which every dtype holds exactly
-            parameter.data = torch.randint(1, 9, parameter.shape, generator=generator) / 8
+            parameter.data = (
+                torch.randint(1, 9, parameter.shape, generator=generator, device="cpu") / 8
+            )
 
     def forward(self, x, mask, weights=None):
         return self.call(x, mask, weights, self.layer)
@@ -74,6 +76,10 @@ def per_position(function, fill=0.0):
 
 def column(tensor):
     return None if tensor is None else tensor[..., None]
+
+
+def is_included(x, mask):
+    return torch.ones_like(x[..., 0], dtype=torch.bool) if mask is None else mask != 0
 
 
 def along_length(function, **options):
@@ -140,7 +146,8 @@ def segment_pool(mode):
     """Included positions go to segments 0 and 1 in turn, and segment 2 stays empty."""
 
     def call(x, mask, weights, _):
-        included = (mask != 0).expand(-1, x.shape[1]) if mask.shape[1] == 1 else mask != 0
+        included = is_included(x, mask)
+        included = included.expand(-1, x.shape[1]) if included.shape[1] == 1 else included
         index = torch.where(included, (included.cumsum(-1) + 1) % 2, -99)
         return ml.masked_segment_pool(x, mask, index, 3, mode, weights=weights)
 
@@ -227,7 +234,7 @@ def elementwise(name, twin, how="token"):
 
 
 def labels(x, mask):
-    return torch.where(mask != 0, (x[..., 0] > 0).long() + (x[..., 1] > 0).long(), 777)
+    return torch.where(is_included(x, mask), (x[..., 0] > 0).long() + (x[..., 1] > 0).long(), 777)
 
 
 def cross_entropy(x, mask, weights, layer):
@@ -310,7 +317,9 @@ def corners(x):
 
 
 def anchors(x):
-    return torch.tensor([[0, 1, 1], [1, 0, 1]], device=x.device).to(x.dtype)
+    """Made on the device, since a copy from the host would wait."""
+    numbers = torch.arange(3, device=x.device)
+    return (numbers[:2, None] != numbers).to(x.dtype)
 
 
 def nearest_two(v, *_):
@@ -432,7 +441,7 @@ OPERATIONS = [
     ),
     Operation(
         "masked_softmax:last_axis",
-        lambda x, m, *_: ml.masked_softmax(x.mT, m[:, None]).mT,
+        lambda x, m, *_: ml.masked_softmax(x.mT, m if m is None else m[:, None]).mT,
         per_position(lambda v, *_: v.softmax(0)),
         per_position=True,
     ),
@@ -587,10 +596,10 @@ MASK = torch.tensor(
 def batch(device="cpu", dtype=torch.float64, weighted=False, mask=MASK, garbage=torch.nan):
     """`x`, mask and weights, with `garbage` at the excluded positions."""
     generator = torch.Generator().manual_seed(2)
-    x = torch.randn(*mask.shape, CHANNELS, generator=generator, dtype=torch.float64)
-    weights = torch.rand(mask.shape, generator=generator, dtype=torch.float64) + 0.5
+    x = torch.randn(*mask.shape, CHANNELS, generator=generator, dtype=torch.float64, device="cpu")
+    weights = torch.rand(mask.shape, generator=generator, dtype=torch.float64, device="cpu") + 0.5
     if garbage is not None:
-        x[~mask], weights[~mask] = garbage, garbage
+        x[~mask.cpu()], weights[~mask.cpu()] = garbage, garbage
     return x.to(device, dtype), mask.to(device), weights.to(device, dtype) if weighted else None
 
 
@@ -601,9 +610,10 @@ def expected(operation, x, mask, weights=None, bound=None):
     return operation.oracle(x.double(), mask, weights.double(), layer)
 
 
-def gradients(result, *inputs):
+def gradients(result, *inputs, **options):
     """The gradients of a fixed random projection of the finite results."""
     generator = torch.Generator().manual_seed(3)
-    factors = torch.randn(result.shape, generator=generator).to(result)
+    factors = torch.randn(result.shape, generator=generator, device="cpu").bfloat16().to(result)
     inputs = [tensor for tensor in inputs if tensor is not None]
-    return torch.autograd.grad(result, inputs, factors * result.isfinite(), materialize_grads=True)
+    slopes = factors * result.isfinite()
+    return torch.autograd.grad(result, inputs, slopes, materialize_grads=True, **options)

@@ -14,6 +14,10 @@ TIME_LIMIT = 180
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
+# Importing these takes each new process far longer than its work.
+torch.multiprocessing.set_forkserver_preload(["pytest", "torch._dynamo", "lightning"])
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -33,8 +37,8 @@ def _main(rank, function, size, folder, arguments):
 
 def run_ranks(function, size, folder, *arguments):
     """What `function(rank, size, *arguments)` returns on each rank."""
-    group = torch.multiprocessing.spawn(
-        _main, (function, size, folder, arguments), size, join=False
+    group = torch.multiprocessing.start_processes(
+        _main, (function, size, folder, arguments), size, join=False, start_method="forkserver"
     )
     deadline = time.monotonic() + TIME_LIMIT
     try:

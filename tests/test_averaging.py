@@ -338,7 +338,7 @@ def test_a_factor_scales_the_total_and_may_be_learned(w):
 )
 def test_a_collective_takes_the_device_of_the_backend(config, is_initialised, wanted, call):
     """NCCL needs GPUs, so this stops at the move."""
-    to, moves = torch.Tensor.to, []
+    to, moves = torch.Tensor.to, ["cpu"]
 
     def move(tensor, *arguments, **options):
         if "non_blocking" not in options:

@@ -296,3 +296,30 @@ def test_narrow_integer_arguments_do_not_overflow(narrow, backend):
     assert ml.masked_reduce(x, x, "(w k), (w k) -> w", "sum", k=narrow(200)).tolist() == [200] * 3
     assert ml.MaskedGroupNorm(narrow(2), 600)(x[None], torch.ones(1)).shape == (1, 600)
     assert ml.MaskedAttentionPool(600, narrow(2))(x[None], torch.ones(1)).shape == (600,)
+
+
+@pytest.mark.parametrize(
+    ("mask", "advice"),
+    [
+        ({"attention_mask": torch.ones(2)}, r"one of its values.*attention_mask"),
+        ([torch.ones(2), torch.ones(1)], "pad_sequences"),
+        ([[1, 1], [1]], "differ in length"),
+        ([[1, 1], [1, 0]], "torch.as_tensor"),
+        (np.ones(2), "torch.as_tensor"),
+        ("mean", "order of the arguments"),
+    ],
+)
+def test_the_advice_for_what_is_no_tensor_can_be_followed(mask, advice):
+    with pytest.raises(TypeError, match=advice) as error:
+        ml.masked_mean(torch.ones(2, 2), mask)
+    assert ("as_tensor" in str(error.value)) == ("as_tensor" in advice)
+
+
+def test_none_passes_through_what_derives_a_mask():
+    assert ml.pair_mask(None) is None
+    assert ml.window_mask(None, 3) is None
+    assert ml.pair_mask(None, torch.tensor([1, 0])).tolist() == [[True, False]]
+    x = torch.arange(6.0).view(2, 3)
+    assert torch.equal(ml.repad(ml.unpad(x, None), None, torch.zeros_like(x)), x)
+    with pytest.raises(ValueError, match="no shape to scatter to"):
+        ml.repad(x, None)

@@ -60,6 +60,7 @@ def run_tagger(config, *arguments):
 
 
 @pytest.mark.parametrize("config", TAGGER_CONFIGS)
+@pytest.mark.slow(cases=1)
 def test_every_config_runs_the_study(config, tmp_path):
     # Saved as an editor on Windows might.
     text = (ROOT / "configs" / config).read_text(encoding="utf-8")

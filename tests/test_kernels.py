@@ -1,16 +1,19 @@
 """How kernels are chosen, and how the C++ ones live in a process."""
 
 import multiprocessing
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import masked_layers as ml
+from masked_layers._kernels import operands, plain
 from masked_layers._kernels.cpu import library
 
 from .test_random_tensors import MASKS
@@ -57,10 +60,8 @@ def test_show_config_says_what_runs_and_why(kernels, capsys, monkeypatch):
 
 
 def test_the_reference_imports_no_kernel():
-    from masked_layers._kernels import reference
-
-    homes = {getattr(thing, "__module__", "") or "" for thing in vars(reference).values()}
-    assert {home for home in homes if "_kernels" in home} == {reference.__name__}
+    homes = {getattr(thing, "__module__", "") or "" for thing in vars(plain).values()}
+    assert {home for home in homes if "_kernels" in home} == {plain.__name__}
 
 
 def test_a_lazily_negated_tensor_and_a_zero_gradient_without_memory():
@@ -131,3 +132,39 @@ def test_torchs_capability_setting_picks_the_instruction_set(monkeypatch):
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
     command = [sys.executable, "-c", "import masked_layers; masked_layers.show_config()"]
     assert "on, portable" in subprocess.check_output(command, text=True, timeout=120)
+
+
+def test_python_and_the_kernels_number_slots_and_dtypes_alike(kernels):
+    names = ("X", "MASK", "WEIGHTS", "OTHER", "EXTRA", "GRAD", "OUT", "SLOTS")
+    ours = {name: getattr(operands, name) for name in names} | {"absent": len(operands.DTYPES)}
+    ours |= {str(dtype).removeprefix("torch."): i for i, dtype in enumerate(operands.DTYPES)}
+    assert {name: library.loaded.constants[name] for name in ours} == ours
+
+
+def test_a_build_for_a_better_processor_is_never_imported(monkeypatch, capsys):
+    monkeypatch.setattr(library, "built", lambda: ["avx512"])
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr(library, "load", pytest.fail)
+    for name, value in zip(("loaded", "failures"), library.load_best(), strict=True):
+        monkeypatch.setattr(library, name, value)
+    ml.show_config()
+    assert "avx512 was built, but this processor lacks" in capsys.readouterr().out
+    assert ml.masked_mean(torch.tensor([2.0, 4.0]), None) == 3
+
+
+def test_a_missing_private_allocator_costs_only_speed():
+    code = """if True:
+        import torch
+        del torch._C._dynamo.guards._empty_strided_cpu
+        import masked_layers as ml
+        assert ml.masked_mean(torch.tensor([2.0, 4.0, 9.0]), torch.tensor([1, 1, 0])) == 3
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_torchs_private_names_stand_in_one_file():
+    private = re.compile(r"\b(torch|nn)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
+    files = Path(ml.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text("utf-8"))] == [
+        "runtime.py"
+    ]

@@ -9,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers._kernels import reference_order
+from masked_layers._kernels.primitives import product
 
 INF = math.inf
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.uint8]
@@ -71,7 +71,7 @@ def test_quantiles_at_the_ends_of_the_range():
 
 @pytest.mark.parametrize("may_look", [True, False], ids=["cpu", "as_on_an_accelerator"])
 def test_a_product_with_zeros_has_true_gradients(may_look, monkeypatch, backend):
-    monkeypatch.setattr(reference_order, "is_free_to_read", lambda _: may_look)
+    monkeypatch.setattr(product, "is_free_to_read", lambda _: may_look)
     x = torch.tensor([[2, 0, 3, 0], [0, 0, 3, 5], [2, 4, 3, 7]], dtype=torch.float64)
     inputs = (x.requires_grad_(), torch.tensor([1, 1, 1, 0]))
     assert torch.autograd.grad(ml.masked_prod(*inputs).sum(), x)[0][0].tolist() == [0, 6, 0, 0]
@@ -160,3 +160,24 @@ def test_an_axis_may_share_a_name_with_an_argument():
     x, mask = torch.tensor([1.0, 3.0, 5.0, 99.0]), torch.tensor([1, 1, 1, 0])
     assert ml.masked_reduce(x, mask, "(w x), (w x) -> w", "mean", x=2).tolist() == [2, 5]
     assert ml.masked_reduce(x=x, mask=mask, pattern="x, x ->", reduction="sum") == 9
+
+
+def test_a_rank_beyond_float32s_whole_numbers():
+    """In float32 the last rank, 2²⁴ + 1, would be rounded down."""
+    x = torch.zeros(2**24 + 2)
+    x[-1] = 1
+    assert ml.masked_quantile(x, None, 1.0) == 1
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_many_nan_come_first_and_in_their_order(largest, backend):
+    x, mask = torch.randn(3000), torch.rand(3000) < 0.8
+    x[::3] = torch.nan
+    wanted = (x.isnan() & mask).nonzero().flatten()[:500]
+    assert torch.equal(ml.masked_topk(x, mask, 500, largest=largest)[1], wanted)
+
+
+def test_large_integers_far_apart_are_told_apart():
+    x = torch.full((3_000_000,), 2**31 - 2, dtype=torch.int32)
+    x[-1] += 1
+    assert ml.masked_topk(x, None, 3)[1].tolist() == [len(x) - 1, 0, 1]

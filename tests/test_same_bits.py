@@ -105,3 +105,13 @@ def test_a_segment_has_the_bits_of_its_pooled_sequence(dtype, length, kernels):
     modes, everything = ["sum", "mean", "std"], torch.ones(1, 1)
     pooled = ml.masked_segment_pool(placed(x, mask).nan_to_num(), everything, mask.long(), 2, modes)
     assert torch.equal(pooled[1, 1], ml.masked_pool(x, torch.ones(length), modes))
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1), (7, 1), (5, 3), (2, 3, 5)], ids=str)
+def test_a_weighted_float64_deviation_under_more_padding(shape, kernels):
+    """Padding gives some of these another order of summation, which must not show."""
+    x, weights = torch.rand(2, 200, *shape, dtype=torch.float64)
+    axes, amounts = list(range(1, x.ndim)), [0, 9] * len(shape)
+    x_padded, mask, weights_padded = (F.pad(t, amounts) for t in (x, torch.ones_like(x), weights))
+    found = ml.masked_std(x_padded, mask, axes, weights=weights_padded)
+    assert torch.equal(found, ml.masked_std(x, None, axes, weights=weights))

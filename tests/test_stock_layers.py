@@ -292,8 +292,14 @@ def other_batches(length=33):
     return first, padded_batch([[length], [14], [25]], [length], "left")
 
 
-def test_it_compiles_whole_and_once():
-    block = ml.MaskedSequential(*encoder(nn.BatchNorm1d(6), nn.AdaptiveAvgPool1d(3))).double()
+DEPTHS = pytest.mark.parametrize(
+    "part", [slice(1, 3), pytest.param(slice(None), marks=pytest.mark.full)], ids=["short", "whole"]
+)
+
+
+@DEPTHS
+def test_it_compiles_whole_and_once(part):
+    block = ml.MaskedSequential(*encoder(nn.BatchNorm1d(6), nn.AdaptiveAvgPool1d(3))[part]).double()
     torch.compiler.reset()
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
     batches = other_batches(40)  # torch's own max pool is compiled for one length
@@ -305,8 +311,9 @@ def test_it_compiles_whole_and_once():
         assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y, _ in (found, wanted)))
 
 
-def test_it_exports_to_onnx_and_runs_on_the_meta_device():
-    layers = encoder()
+@DEPTHS
+def test_it_exports_to_onnx_and_runs_on_the_meta_device(part):
+    layers = encoder()[part]
     block = ml.MaskedSequential(*layers).eval()
     (x, mask, _), (other, other_mask, where) = other_batches()
     axes = [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]

@@ -185,6 +185,7 @@ def test_gradients_are_finite_for_every_degenerate_shape(shape, other, dtype):
 
 
 @pytest.mark.parametrize("shape", ["square", "octahedron", "irregular"])
+@pytest.mark.slow(cases=1)
 def test_a_symmetric_shape_has_true_gradients_at_a_perfect_fit(shape):
     points = SHAPES[shape].double()
     inputs = [t.requires_grad_() for t in (points.clone(), points @ TURN, points[:, 0] * 0 + 1)]
@@ -270,3 +271,52 @@ def test_memory_is_linear(name):
 def test_shapes_that_would_need_a_guess_are_refused(shapes, message):
     with pytest.raises(ValueError, match=message):
         structure.rmsd(*map(torch.ones, shapes))
+
+
+def test_lddt_leaves_out_the_pairs_within_a_residue():
+    target = torch.tensor([[0.0, 0, 0], [1.5, 0, 0], [4, 0, 0], [5.5, 0, 0]])
+    points, residue = (
+        target + torch.tensor([0, 0, 9, 9])[:, None] * torch.eye(3)[0],
+        torch.arange(4) // 2,
+    )
+    assert_close(ml.structure.lddt(points, target, None), torch.tensor(1 / 3))
+    assert ml.structure.lddt(points, target, None, pair_mask=residue[:, None] != residue) == 0
+
+
+def test_lddt_of_each_point_under_a_pair_mask():
+    points, target = 3 * torch.randn(2, 9, 3).double()
+    mask, pairs = torch.arange(9) != 4, torch.rand(9, 9) < 0.6
+    pairs[7], pairs[:, 7] = False, False
+    errors = (torch.cdist(points, points) - torch.cdist(target, target)).abs()
+    near = (
+        pairs
+        & ml.pair_mask(mask)
+        & ~torch.eye(9, dtype=torch.bool)
+        & (torch.cdist(target, target) < 8)
+    )
+    kept = sum((errors < threshold) & near for threshold in (0.5, 1, 2, 4))
+    points[[4, 7]] = torch.nan  # one is excluded, and the other in no pair
+    found = ml.structure.lddt(points, target, mask, cutoff=8, per_point=True, pair_mask=pairs)
+    assert_close(found, kept.sum(1).double() / (4 * near.sum(1)).clamp_min(1))
+
+
+@pytest.mark.parametrize("dimension", [1, 2, 5, 40])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_distances_and_neighbours_in_any_dimension(dimension, requires_grad):
+    points, mask = torch.randn(7, dimension).double(), torch.arange(7) % 3 > 0
+    wanted = geometry.distances(points[mask], points[mask])
+    points = ml.fill_padding(points, mask, torch.nan).requires_grad_(requires_grad)
+    assert_close(ml.structure.distances(points, mask)[mask][:, mask], wanted)
+    nearest, indices = ml.structure.nearest_neighbors(points, mask, 2)
+    assert_close(nearest[mask], wanted.sort().values[:, 1:3])
+    assert torch.equal(indices[mask], mask.nonzero()[wanted.argsort()[:, 1:3], 0])
+
+
+def test_changing_a_pair_mask_before_a_blocked_backward_is_an_error(monkeypatch):
+    monkeypatch.setattr("masked_layers._structure.pairs._MOST_PAIRS_KEPT", 4)
+    frames, points = torch.randn(2, 3, 4, 4), torch.randn(2, 5, 3, requires_grad=True)
+    pairs = torch.ones(3, 5, dtype=torch.bool)
+    loss = ml.structure.fape(*frames, None, *points, None, pair_mask=pairs)
+    pairs[0] = False
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -86,6 +86,7 @@ def test_vmap(operation, weighted, device):
 
 
 @over(has_static_shape)
+@pytest.mark.slow(cases=4)
 def test_compiles_whole_and_once_for_all_shapes(operation, device):
     torch.compiler.reset()
     compiled = torch.compile(
@@ -102,8 +103,17 @@ def test_compiles_whole_and_once_for_all_shapes(operation, device):
             assert_close(gradients(result, x, weights), gradients(wanted, x, weights))
 
 
-def test_inductor_keeps_the_rules(device):
-    names = ("masked_mean", "masked_amax", "masked_std", "masked_softmax", "masked_cross_entropy")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("masked_mean",),
+        pytest.param(
+            ("masked_amax", "masked_std", "masked_softmax", "masked_cross_entropy"),
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_inductor_keeps_the_rules(names, device):
     operations = [operation for operation in OPERATIONS if operation.name in names]
     modules = [operation.build(device) for operation in operations]
     torch.compiler.reset()
@@ -120,6 +130,7 @@ def test_inductor_keeps_the_rules(device):
 
 
 @over(has_static_shape)
+@pytest.mark.slow(cases=4)
 def test_export_and_onnx_with_dynamic_batch_and_length(operation):
     inputs = given(*batch(dtype=torch.float32, weighted=operation.weighted))
     axes = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * len(inputs)
@@ -150,13 +161,14 @@ def test_the_meta_device_so_nothing_reads_a_value(operation, weighted):
 
 
 @over(lambda operation: has_static_shape(operation) and "linear" not in operation.name)
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_cuda_never_waits(operation, backend, device):
     if device.type != "cuda":
         pytest.skip("needs --device cuda")
     bound = operation.build(device)
     x, mask, weights = batch(device, weighted=operation.weighted)
-    torch.cuda.set_sync_debug_mode("error")
     try:
+        torch.cuda.set_sync_debug_mode("error")
         result = bound(x.requires_grad_(), mask.float(), weights)
         if is_differentiable(operation):
             result.sum().backward()

@@ -1,14 +1,18 @@
 """Each Triton kernel compiles for real cards. A stand-in for the driver names the target."""
 
 import os
+import pkgutil
 import re
 from collections import defaultdict
+from importlib import import_module
 
 import pytest
 import torch
 
 import masked_layers as ml
-from masked_layers._kernels.triton import launch, plan
+from masked_layers._kernels import primitives
+from masked_layers._kernels.operands import Kernel
+from masked_layers._kernels.triton import launch
 
 pytestmark = pytest.mark.compiles
 triton = pytest.importorskip("triton")
@@ -86,7 +90,12 @@ def run_every_kernel(x, mask, dim, weights):
 def test_every_kernel_compiles(dtype, shape, mask_shape, mask_dtype, dim, is_weighted, compiler):
     x, mask = torch.empty(shape, dtype=dtype), torch.empty(mask_shape, dtype=mask_dtype)
     run_every_kernel(x, mask, dim, torch.empty_like(mask, dtype=dtype) if is_weighted else None)
-    assert set(compiler.binaries) == set(plan.KERNELS)
+    assert set(compiler.binaries) == {
+        kernel.name
+        for module in pkgutil.iter_modules(primitives.__path__, f"{primitives.__name__}.")
+        for kernel in vars(import_module(module.name)).values()
+        if isinstance(kernel, Kernel) and kernel.triton
+    }
     for binaries in compiler.binaries.values():
         for binary in binaries.values():
             assert binary.asm["cubin"]

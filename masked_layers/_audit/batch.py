@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .._core.alignment import as_bool
+from .._core.runtime import pytree
 from .region import Region
 from .trace import Key
 
@@ -244,7 +244,7 @@ class Sample:
     number: int
     region: Region
     leaves: list[Any]
-    structure: pytree.TreeSpec
+    structure: Any  # of the leaves, as pytree gives it
 
     def _build(self, change: Callable[[_Input, Tensor], Tensor]) -> dict[str, Any]:
         def build(source: _Input) -> Any:

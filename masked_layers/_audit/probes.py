@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._core.runtime import BatchNorm
 from .._nn.normalization import MaskedBatchNorm
 from .batch import Batch, Sample
 from .blame import blame
@@ -299,5 +300,5 @@ class Probes:
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
     parts: Collection[nn.Module] = list(module) if isinstance(module, nn.Sequential) else [module]
-    kinds = (MaskedBatchNorm, nn.modules.batchnorm._BatchNorm)
+    kinds = (MaskedBatchNorm, BatchNorm)
     return any(isinstance(part, kinds) and part.running_mean is None for part in parts)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from .._core.runtime import pytree
 from .._stock.sequential import masked_by_rule
 from .._stock.tracker import watched_by
 from .state import State
@@ -117,7 +117,7 @@ def trace(state: State, inputs: Mapping[str, Any], observer: Observer) -> Call:
                 observer.leave(running[-1], find_tensors(output))
             running.pop()
 
-    inputs = tree_map_only(Tensor, torch.clone, dict(inputs))
+    inputs = pytree.tree_map_only(Tensor, torch.clone, dict(inputs))
     root = Call("", model, 0)
     unhooked = {model, *masked_by_rule(model)}  # a hook would change how these are run
     with state.scratch(), ExitStack() as hooks:

@@ -1,1 +1,1 @@
-"""Argument checks, the reductions that everything else is built on, and their tuned paths."""
+"""Argument checks, alignment, dtypes, collectives, and all use of torch's private names."""

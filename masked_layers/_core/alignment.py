@@ -6,9 +6,22 @@ import torch
 from torch import Tensor
 
 from .checks import Axes, Dim, check_tensor, check_values, resolve_dim
-from .runtime import is_free_to_read
+from .runtime import is_dtensor, is_eager, is_free_to_read
 
 _EXPAND = "Values are never enlarged: if one stands for many positions, expand them first."
+
+
+def including_all(x: Tensor, rank: int | None = None) -> Tensor:
+    """The mask that None stands for: one true entry, with `x`'s rank unless another is given."""
+    mask = x.new_ones([1] * (x.ndim if rank is None else rank), dtype=torch.bool)
+    if is_eager():
+        vars(mask)["includes_all"] = True
+    return mask
+
+
+def is_known_to_include_all(mask: Tensor) -> bool:
+    """Whether `including_all` made it, so that selecting by it can be left out."""
+    return is_eager() and "includes_all" in vars(mask)
 
 
 def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
@@ -29,9 +42,11 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
     return included
 
 
-def check_weights(weights: Tensor, mask: Tensor) -> None:
+def check_weights(weights: Tensor | None, mask: Tensor) -> None:
     """Reject negative weights on included entries, where looking is free."""
-    if not (is_free_to_read(weights) and is_free_to_read(mask) and weights.dtype.is_signed):
+    if weights is None or not weights.dtype.is_signed:
+        return
+    if not (is_free_to_read(weights) and is_free_to_read(mask)):
         return
     negative = mask.logical_and(weights < 0)
     if negative.any():
@@ -57,8 +72,19 @@ def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) == len(target) and starts_alike(shape, target)
 
 
+def check_both_distributed(name: str, tensor: Tensor, x: Tensor) -> None:
+    if is_dtensor(tensor) != is_dtensor(x) and (x if is_dtensor(tensor) else tensor).numel() > 1:
+        raise TypeError(
+            f"{name} and the values must both be DTensors or both be plain tensors, got "
+            f"{type(tensor).__name__} and {type(x).__name__}. Use distribute_tensor on the one, "
+            "or to_local or full_tensor on the other."
+        )
+
+
 def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
     """Require `tensor` on `x`'s device."""
+    if type(tensor) is not type(x):
+        check_both_distributed(name, tensor, x)
     if tensor.device != x.device:
         raise ValueError(
             f"{name} must be on the same device as the values, got {tensor.device} and "
@@ -108,12 +134,15 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
 def align(
     line_up: Callable[[str, Tensor, Tensor], Tensor],
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Line a mask and its weights up by the same rule. The primitives check their values."""
-    check_tensor("mask", mask)
-    mask = line_up("mask", mask, x)
+    if mask is None:
+        mask = including_all(x)
+    else:
+        check_tensor("mask", mask)
+        mask = line_up("mask", mask, x)
     if weights is not None:
         check_tensor("weights", weights)
         weights = line_up("weights", weights, x)
@@ -121,7 +150,7 @@ def align(
 
 
 def align_for_dim(
-    x: Tensor, mask: Tensor, weights: Tensor | None, dim: Dim
+    x: Tensor, mask: Tensor | None, weights: Tensor | None, dim: Dim
 ) -> tuple[Tensor, Tensor | None, Axes]:
     """The argument handling of every operation that takes `dim`."""
     check_values("x", x)
@@ -130,7 +159,7 @@ def align_for_dim(
     return mask, weights, axes
 
 
-def align_for_axis(x: Tensor, mask: Tensor, dim: int) -> tuple[Tensor, int]:
+def align_for_axis(x: Tensor, mask: Tensor | None, dim: int) -> tuple[Tensor, int]:
     """The same for an operation that runs along one axis."""
     if dim is None or isinstance(dim, (list, tuple)):
         raise TypeError(f"dim must be one axis here, got {dim}. Flatten x and the mask first.")

@@ -1,24 +1,37 @@
 """Checks on single arguments. Each error gives the rule, what was received and a likely fix."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
-from .runtime import has_values, is_free_to_read
+from .runtime import has_values, is_dtensor, is_free_to_read
 
 Dim = int | Sequence[int] | None
 Axes = tuple[int, ...]
+
+
+def _advice(name: str, value: object) -> str:
+    """How to get a tensor out of `value`."""
+    if isinstance(value, Mapping):
+        return f"Pass one of its values. Its keys are {list(value)[:8]}."
+    if isinstance(value, (list, tuple)) and any(isinstance(item, Sized) for item in value):
+        if any(isinstance(item, Tensor) and item.ndim for item in value):
+            return "Pass one of its items, or make a batch of them with pad_sequences."
+        if len({len(item) if isinstance(item, Sized) else -1 for item in value}) > 1:
+            return "Its rows differ in length: make a tensor of each, and call pad_sequences."
+    if isinstance(value, (list, tuple, range, Real)) or hasattr(value, "__array__"):
+        return f"Convert it with torch.as_tensor({name})."
+    return "Check the order of the arguments."
 
 
 def check_tensor(name: str, value: object) -> None:
     """Require a dense, real tensor."""
     if not isinstance(value, Tensor):
         raise TypeError(
-            f"{name} must be a torch.Tensor, got {type(value).__name__}. "
-            f"Convert it with torch.as_tensor({name})."
+            f"{name} must be a torch.Tensor, got {type(value).__name__}. {_advice(name, value)}"
         )
     if value.dtype.is_complex:
         raise TypeError(
@@ -31,6 +44,15 @@ def check_tensor(name: str, value: object) -> None:
         )
     if value.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got a sparse one. Use {name}.to_dense().")
+
+
+def refuse_dtensor(name: str, tensor: Tensor | None, operation: str) -> None:
+    """For operations that need positions or indices, which torch cannot shard."""
+    if is_dtensor(tensor):
+        raise TypeError(
+            f"{operation} takes no DTensor, got one as {name}. Pass {name}.to_local() if only the "
+            f"batch is sharded, and else {name}.full_tensor()."
+        )
 
 
 def check_values(name: str, x: Tensor, min_rank: int = 1) -> None:
@@ -60,9 +82,14 @@ def check_range(name: str, values: Tensor, stop: int, fix: str) -> None:
                 raise ValueError(f"{name} must lie in [0, {stop - 1}], got {extreme}. {fix}")
 
 
-def check_index(index: Tensor, mask: Tensor, segments: int) -> None:
+def check_index(index: Tensor | None, mask: Tensor, segments: int | None) -> None:
     """Require each included position to name a segment, where looking is free."""
-    if is_free_to_read(index) and is_free_to_read(mask):
+    if (
+        index is not None
+        and segments is not None
+        and is_free_to_read(index)
+        and is_free_to_read(mask)
+    ):
         is_bad = ((index < 0) | (index >= segments)).logical_and(mask)
         if is_bad.any():
             raise ValueError(

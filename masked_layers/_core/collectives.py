@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from .transfers import send
+
 # A string, because builds of torch without distributed support lack the class.
 ProcessGroup = Optional["dist.ProcessGroup"]
 
@@ -27,7 +29,7 @@ def sum_over_ranks(tensor: Tensor, group: ProcessGroup) -> Tensor:
     if world_size(group) == 1:
         return tensor
     if not torch.compiler.is_dynamo_compiling():  # torch 2.6 cannot trace the group's backends
-        tensor = tensor.to(collective_device(tensor.device, group), non_blocking=tensor.is_cpu)
+        tensor = send(tensor, collective_device(tensor.device, group))
     return _SumOverRanks.apply(tensor, group)
 
 

@@ -11,6 +11,11 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def is_float64_cheap(device: torch.device) -> bool:
+    """Whether a whole input may be converted. Most GPUs are many times slower in float64."""
+    return device.type == "cpu"
+
+
 def float_dtype(x: Tensor) -> torch.dtype:
     """The dtype of a mean of `x`."""
     dtype = x.dtype

@@ -1,26 +1,71 @@
 """What the surrounding torch machinery allows: reading values, raw memory, gradients.
 
-The library's questions about torch's private state are all asked here.
+All use of torch's private names is in this file. Those that only save time have a public stand-in.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.utils import _pytree
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, nn.Parameter)
+TORCH_LIBRARY = torch._C.__file__
+FREED = (
+    "A tensor's storage is smaller than its shape needs. It has been freed or resized, as FSDP "
+    "does to parameters between uses."
+)
+
+pytree = _pytree
+BatchNorm = nn.modules.batchnorm._BatchNorm
+load_own_state = nn.Module._load_from_state_dict
+InstanceNorm = nn.modules.instancenorm._InstanceNorm
 
 _COMPILER_KNOWS_CERTAINTY = torch.__version__ >= "2.8"  # it can trace statically_known_true
 
+
+def _if_present(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    found: Any = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    return found or otherwise
+
+
+def _empty_on_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# Compiled code allocates with it, in half the time of empty_strided.
+empty_on_cpu = _if_present("_C._dynamo.guards._empty_strided_cpu", _empty_on_cpu)
+
+# The public form takes a second to import the compiler.
+uncompiled = _if_present("_disable_dynamo", torch.compiler.disable)
+
 # Whether a mode such as FlopCounterMode watches each operation. It could not see a kernel's work.
 is_watched = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
+_is_traced = torch._C._get_tracing_state
+_has_function_mode = torch._C._is_torch_function_mode_enabled
 
-# (shape, strides, dtype). Compiled code allocates with it, in half the time of empty_strided.
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
-# torch.compiler.disable, without the second that importing the compiler takes.
-uncompiled = torch._disable_dynamo
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its preparations for torch.func, which take as long as a small kernel."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def is_undisturbed() -> bool:
+    """Whether operations run as called, in reverse mode, with no mode of any kind looking on."""
+    return not (
+        is_compiling()
+        or _is_transformed()
+        or _is_traced()
+        or is_watched()
+        or _has_function_mode()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_eager() -> bool:
@@ -68,12 +113,15 @@ def is_free_to_read(tensor: Tensor) -> bool:
 
 def address(tensor: Tensor) -> int:
     """Where the values lie, or 0 unless they lie as they are in the memory of a plain tensor."""
-    if type(tensor) in PLAIN_TYPES and not tensor.is_neg():
-        try:
-            return tensor.data_ptr()
-        except RuntimeError:  # the gradients of is_grads_batched=True have no storage
-            pass
-    return 0
+    if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+        return 0
+    try:
+        start, size = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except RuntimeError:  # the gradients of is_grads_batched=True have no storage
+        return 0
+    if not size and tensor.numel():  # torch's own operations would crash on it too
+        raise RuntimeError(FREED)
+    return start
 
 
 def may_be_differentiated(x: Tensor) -> bool:
@@ -91,3 +139,17 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
 def version_of(tensor: Tensor) -> int:
     """A number that every change in place raises."""
     return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs more than its `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """By its name, since importing the class takes a second."""
+    return type(tensor).__name__ == "DTensor"

@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import dtypes
 from .checks import Axes
 from .dtypes import cast, widest_float, worst_value
+from .runtime import is_eager
+
+_BUCKET = 64
 
 
 class Slices(NamedTuple):
@@ -19,7 +23,7 @@ class Slices(NamedTuple):
     # Whether a sum's order must ignore left padding and holes, which can cost a copy.
     is_pooled: bool = False
     # If given, an index shares the one reduced axis, the last but one, among this many segments.
-    # To locate_top, which takes no index, it is the number of places on its list.
+    # To a kernel that lists, which takes no index, it is the number of places on the list.
     segments: int | None = None
 
 
@@ -67,8 +71,24 @@ class BySegment:
     def sum(self, terms: Tensor, dtype: torch.dtype) -> Tensor:
         # Scattering adds in sequence, which drifts in float32.
         wide = widest_float(terms.device) if dtype.is_floating_point else dtype
+        is_costly = is_eager() and not dtypes.is_float64_cheap(terms.device)
+        if is_costly and dtype == torch.float32 and terms.shape[-1] > 1:
+            return self._sum_in_buckets(cast(terms, dtype), wide)
         start, slots, terms = self._line_up(cast(terms, wide), 0)
         return cast(start.scatter_add(-2, slots, terms)[..., :-1, :], dtype)
+
+    def _sum_in_buckets(self, terms: Tensor, wide: torch.dtype) -> Tensor:
+        """Buckets of a few positions of one segment cannot drift, and are few enough to widen."""
+        start, _, terms = self._line_up(terms, 0)
+        ordered, order = self.slots.sort(-2)
+        length = ordered.shape[-2]
+        runs = torch.arange(length, device=terms.device).unsqueeze(1) // _BUCKET
+        buckets = torch.empty_like(order).scatter(-2, order, ordered + runs)
+        shape = (*ordered.shape[:-2], self.count + 2 + length // _BUCKET)
+        sums = terms.new_zeros((*shape, terms.shape[-1]))
+        sums = sums.scatter_add(-2, buckets.expand_as(terms), terms)
+        owners = order.new_zeros((*shape, 1)).scatter(-2, buckets, self.slots).expand_as(sums)
+        return cast(start.to(wide).scatter_add(-2, owners, sums.to(wide))[..., :-1, :], terms.dtype)
 
     def extreme(self, terms: Tensor, largest: bool) -> Tensor:
         # scatter_reduce gives a share of the gradient to a start value that equals the result,

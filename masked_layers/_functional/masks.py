@@ -1,7 +1,7 @@
 """Making masks."""
 
 from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Literal, cast, overload
 
 import torch
 from torch import Tensor
@@ -52,11 +52,15 @@ def lengths_to_mask(
     return positions < lengths.unsqueeze(-1)
 
 
-def pair_mask(mask: Tensor, other: Tensor | None = None) -> Tensor:
+@overload
+def pair_mask(mask: Tensor, other: Tensor | None = None) -> Tensor: ...
+@overload
+def pair_mask(mask: None, other: Tensor | None = None) -> Tensor | None: ...
+def pair_mask(mask: Tensor | None, other: Tensor | None = None) -> Tensor | None:
     """A bool mask that includes a pair when both of its members are included.
 
     Args:
-        mask: `[*, N]`.
+        mask: `[*, N]`. None includes all, and gives None, or `[*, 1, M]` with an `other`.
         other: `[*, M]`, where a leading axis may have size 1. None means `mask` again.
 
     Returns:
@@ -67,6 +71,8 @@ def pair_mask(mask: Tensor, other: Tensor | None = None) -> Tensor:
         tensor([[ True,  True, False],
                 [False, False, False]])
     """
+    if mask is None:
+        return None if other is None else as_bool(other, "other").unsqueeze(-2)
     check_values("mask", mask)
     rows = columns = as_bool(mask)
     if other is not None:

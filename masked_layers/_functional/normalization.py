@@ -1,20 +1,26 @@
 """Batch, instance and group norm, for our layers and torch's. A mask here has `x`'s rank."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.alignment import check_device, fits
+from .._core.alignment import check_device, fits, including_all
 from .._core.checks import check_tensor, check_values
 from .._core.collectives import ProcessGroup, sum_over_ranks, world_size
 from .._core.dtypes import cast, work_dtype
 from .._core.slices import Slices
-from .._kernels import dispatch
-from .._kernels.reference import inverse_std
+from .._kernels.dispatch import Outputs
+from .._kernels.plain import inverse_std
+from .._kernels.primitives.affine import Affine
+from .._kernels.primitives.normalise import Normalise
+from .._kernels.primitives.total_weight import TotalWeight
+from .._kernels.primitives.variance import Variance
+from .._kernels.primitives.weighted_sum import WeightedSum
 from .reductions import masked_mean
 
-Affine = tuple[Tensor | None, Tensor | None]  # weight and bias, [C]
+Parameters = tuple[Tensor | None, Tensor | None]  # weight and bias, [C]
 Running = tuple[Tensor, Tensor]  # mean and variance, [C]
 
 
@@ -26,7 +32,7 @@ class Statistics(NamedTuple):
     variance: Tensor  # unbiased
 
 
-def align_channels_first(x: Tensor, mask: Tensor, channels: int, min_rank: int) -> Tensor:
+def align_channels_first(x: Tensor, mask: Tensor | None, channels: int, min_rank: int) -> Tensor:
     """Check `x` `[N, C, *]` and its mask `[N, *]` or `[N, C, *]`, and return it as the second."""
     check_values("x", x, min_rank)
     if x.shape[1] != channels:
@@ -34,6 +40,8 @@ def align_channels_first(x: Tensor, mask: Tensor, channels: int, min_rank: int) 
             f"x must be [N, C, *] with C={channels}, got shape {list(x.shape)}. "
             "For channels last, pass x.movedim(-1, 1)."
         )
+    if mask is None:
+        return including_all(x)
     check_tensor("mask", mask)
     check_device("mask", mask, x)
     wanted = (x.shape[0], *x.shape[2:])
@@ -47,27 +55,34 @@ def align_channels_first(x: Tensor, mask: Tensor, channels: int, min_rank: int) 
     return mask
 
 
-def _over_channels(affine: Affine, *channels: int) -> list[Tensor | None]:
+def _over_channels(affine: Parameters, *channels: int) -> list[Tensor | None]:
     return [None if part is None else part.view(1, *channels) for part in affine]
 
 
 def _normalise(
-    x: Tensor, mask: Tensor, first: tuple[int, ...], affine: Any, eps: float, report: bool
-) -> Any:
+    x: Tensor,
+    mask: Tensor,
+    first: tuple[int, ...],
+    affine: Sequence[Tensor | None],
+    eps: float,
+    report: bool,
+) -> Outputs:
     slices = Slices((*first, *range(2, x.ndim)), True)
-    return dispatch.normalise(x, mask, None, *affine, slices, 0, eps, True, report)
+    return Normalise(slices, eps=eps, with_statistics=report).outputs(x, mask, None, *affine)
 
 
 def _unbiased(count: Tensor, mean: Tensor, variance: Tensor) -> Statistics:
     return Statistics(count > 1, mean, variance * count / (count - 1).clamp_min(1))
 
 
-def normalise_by(x: Tensor, mask: Tensor, running: Running, affine: Affine, eps: float) -> Tensor:
+def normalise_by(
+    x: Tensor, mask: Tensor, running: Running, affine: Parameters, eps: float
+) -> Tensor:
     """Normalise by given statistics."""
     (weight, bias), (mean, variance), work = _over_channels(affine, -1), running, work_dtype(x)
     scale = inverse_std(cast(variance, work), eps).unsqueeze(0)
     scale = scale if weight is None else scale * weight
-    return dispatch.affine(x, mask, cast(mean, work).unsqueeze(0), scale, bias)
+    return Affine()(x, mask, cast(mean, work).unsqueeze(0), scale, bias)
 
 
 def track(running: Running, batch: Statistics, rate: Tensor | float) -> None:
@@ -77,19 +92,21 @@ def track(running: Running, batch: Statistics, rate: Tensor | float) -> None:
         old.copy_(torch.where(batch.is_usable.flatten(), moved, old))
 
 
-def batch_norm(x: Tensor, mask: Tensor, affine: Affine, eps: float) -> tuple[Tensor, Statistics]:
+def batch_norm(
+    x: Tensor, mask: Tensor, affine: Parameters, eps: float
+) -> tuple[Tensor, Statistics]:
     result, *statistics = _normalise(x, mask, (0,), _over_channels(affine, -1), eps, True)
     return result, _unbiased(*statistics)
 
 
 def _batch_norm_over_ranks(
-    x: Tensor, mask: Tensor, affine: Affine, eps: float, group: ProcessGroup
+    x: Tensor, mask: Tensor, affine: Parameters, eps: float, group: ProcessGroup
 ) -> tuple[Tensor, Statistics]:
     """By the statistics of all ranks, each weighed by its count."""
-    over = (x, mask, None, None, Slices((0, *range(2, x.ndim))), work_dtype(x))
-    own_count = dispatch.total_weight(x.detach(), *over[1:])
-    own_mean = dispatch.weighted_sum(*over, True, 0)
-    own_variance = dispatch.variance(*over, 0, False)
+    slices, work = Slices((0, *range(2, x.ndim))), work_dtype(x)
+    own_count = TotalWeight(slices, work)(x.detach(), mask)
+    own_mean = WeightedSum(slices, work, is_mean=True)(x, mask)
+    own_variance = Variance(slices, work, correction=0)(x, mask)
     total, count = sum_over_ranks(torch.stack([own_mean * own_count, own_count]), group)
     count = count.detach()
     mean = total / count.clamp_min(1)
@@ -118,7 +135,12 @@ def batch_norm_of(layer: Any, x: Tensor, mask: Tensor, is_synced: bool) -> Tenso
 
 
 def instance_norm(
-    x: Tensor, mask: Tensor, affine: Affine, eps: float, running: Running | None, momentum: Any
+    x: Tensor,
+    mask: Tensor,
+    affine: Parameters,
+    eps: float,
+    running: Running | None,
+    momentum: float | None,
 ) -> Tensor:
     """By each sample's statistics. Running ones move toward their mean over the usable samples."""
     if running is None or not momentum:  # torch reads None as 0 here
@@ -139,7 +161,7 @@ def instance_norm_of(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
     return instance_norm(x, mask, affine, layer.eps, running, layer.momentum)
 
 
-def group_norm(x: Tensor, mask: Tensor, groups: int, affine: Affine, eps: float) -> Tensor:
+def group_norm(x: Tensor, mask: Tensor, groups: int, affine: Parameters, eps: float) -> Tensor:
     split = (groups, x.shape[1] // groups)
     mask = mask.unsqueeze(1) if mask.shape[1] == 1 else mask.unflatten(1, split)
     grouped = _normalise(

@@ -6,10 +6,20 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._core.alignment import align, as_bool, check_device, fits, from_left, from_right, with_rank
-from .._core.checks import as_size, check_choice, check_values
+from .._core.alignment import (
+    align,
+    as_bool,
+    check_device,
+    fits,
+    from_left,
+    from_right,
+    including_all,
+    with_rank,
+)
+from .._core.checks import as_size, check_choice, check_values, refuse_dtensor
 from .._core.runtime import is_free_to_read, without_autocast
-from .._kernels import dispatch
+from .._core.transfers import send
+from .._kernels.primitives.fill import fill
 from .masks import PaddingSide, lengths_to_mask
 
 
@@ -32,12 +42,12 @@ def _check_fill(value: Tensor | float, x: Tensor) -> Tensor | float:
 
 def _fill(x: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     if not isinstance(value, Tensor):
-        return dispatch.fill(x, mask, value)
+        return fill(x, mask, value)
     value = from_right("value", value, x).to(x.dtype)
     return torch.where(with_rank(as_bool(mask), x.ndim), x, value)
 
 
-def fill_padding(x: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
+def fill_padding(x: Tensor, mask: Tensor | None, value: Tensor | float = 0) -> Tensor:
     """A copy of `x` with `value` at the excluded positions.
 
     Use it on inputs before they enter a model: no later mask can repair the NaN gradient that a
@@ -56,7 +66,7 @@ def fill_padding(x: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
     return _fill(x, align(from_left, x, mask)[0], _check_fill(value, x))
 
 
-def unpad(x: Tensor, mask: Tensor) -> Tensor:
+def unpad(x: Tensor, mask: Tensor | None) -> Tensor:
     """The included entries, packed along one axis in order: `x[mask]`.
 
     The result's shape depends on the data, so an accelerator waits, and `vmap` over the mask and
@@ -64,7 +74,8 @@ def unpad(x: Tensor, mask: Tensor) -> Tensor:
 
     Args:
         x: `[*, ...]`.
-        mask: `[*]`, over the leading axes of `x`. An axis may have size 1.
+        mask: `[*]`, over the leading axes of `x`. An axis may have size 1. None stands for a
+            mask `[B, L]` that includes all.
 
     Returns:
         `[count, ...]`. With a mask of `x`'s rank this is `torch.masked_select`.
@@ -74,6 +85,9 @@ def unpad(x: Tensor, mask: Tensor) -> Tensor:
         tensor([1, 2, 3])
     """
     check_values("x", x)
+    if mask is None:
+        return x.flatten(0, min(1, x.ndim - 1)).clone()
+    refuse_dtensor("x", x, "unpad")
     mask = as_bool(mask)
     from_left("mask", mask, x)
     mask = mask.expand(x.shape[: mask.ndim])
@@ -82,12 +96,12 @@ def unpad(x: Tensor, mask: Tensor) -> Tensor:
     return x[mask]
 
 
-def repad(values: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
+def repad(values: Tensor, mask: Tensor | None, value: Tensor | float = 0) -> Tensor:
     """Scatter packed `values` back to the included positions: the inverse of `unpad`.
 
     Args:
         values: `[count, ...]`, one row for each included position.
-        mask: `[*]`.
+        mask: `[*]`. None stands for a mask `[B, L]` that includes all, and needs a full `value`.
         value: What excluded positions get: a number, or a tensor that broadcasts to the result.
             A tensor of the result's full rank also gives the size of axes where `mask` has 1,
             so `repad(values, mask, x)` is `x.masked_scatter(mask, values)`.
@@ -101,6 +115,14 @@ def repad(values: Tensor, mask: Tensor, value: Tensor | float = 0) -> Tensor:
                 [ 3, -1]])
     """
     check_values("values", values)
+    refuse_dtensor("values", values, "repad")
+    if mask is None:
+        if not (isinstance(value, Tensor) and value.ndim == values.ndim + 1):
+            raise ValueError(
+                "mask=None has no shape to scatter to. Give the padded tensor too, as in "
+                "repad(values, None, x)."
+            )
+        mask = including_all(values, 2)
     mask = as_bool(mask)
     check_device("mask", mask, values)
     value = _check_fill(value, values)
@@ -174,6 +196,6 @@ def pad_sequences(
     # Copying each into place would make backward quadratic in the batch.
     with without_autocast(listed[0]):
         packed = torch.cat(listed)
-    on_device = torch.tensor(lengths, device="cpu").to(packed.device, non_blocking=True)
+    on_device = send(torch.tensor(lengths, device="cpu"), packed.device)
     mask = lengths_to_mask(on_device, length, padding_side=padding_side)
     return repad(packed, mask, value), mask

@@ -61,7 +61,7 @@ def _with_any_axis_name(function: Callable[Arguments, Tensor]) -> Callable[Argum
 @_with_any_axis_name
 def masked_reduce(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     pattern: str,
     reduction: Reduction,
     *,
@@ -91,7 +91,7 @@ def masked_reduce(
 
 def reduce_by_pattern(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     pattern: str,
     reduction: str,
     weights: Tensor | None,
@@ -105,7 +105,7 @@ def reduce_by_pattern(
     if layout.x.axes != layout.flat or x.ndim != len(layout.flat):
         x = _rearrange("x", x, layout.x, layout.flat, lengths)
     options = {} if weights is None else {"weights": _line_up("weights", weights, layout, x)}
-    mask, axes = _line_up("mask", mask, layout, x), layout.reduced
+    mask, axes = None if mask is None else _line_up("mask", mask, layout, x), layout.reduced
     if not axes:  # the ellipsis stands for no axes, so each entry is a slice of its own
         x, axes = x.unsqueeze(0), (0,)
     reduced = _REDUCTIONS[reduction](x, mask, axes[0] if len(axes) == 1 else axes, **options)

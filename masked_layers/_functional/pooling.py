@@ -8,18 +8,27 @@ from torch import Tensor
 
 from .._core.alignment import align, as_bool, from_left, with_rank
 from .._core.axes import span_axes
-from .._core.checks import check_choice, check_index, check_values
+from .._core.checks import check_choice, check_index, check_values, refuse_dtensor
 from .._core.dtypes import cast, float_dtype, sum_dtype, widest_float, work_dtype
 from .._core.runtime import without_autocast
 from .._core.slices import BySegment, Slices
-from .._kernels import dispatch
-from .._kernels.reference import safe_sqrt
+from .._kernels import shortcut
+from .._kernels.plain import safe_sqrt
+from .._kernels.primitives.edge import Edge
+from .._kernels.primitives.extreme import Extreme
+from .._kernels.primitives.fill import fill
+from .._kernels.primitives.logsumexp import LogSumExp
+from .._kernels.primitives.total_weight import TotalWeight
+from .._kernels.primitives.variance import Variance
+from .._kernels.primitives.weighted_sum import WeightedSum
+from .._kernels.shortcut import Described
 
 WeightedMode = Literal["mean", "sum", "std", "mean_sqrt_len", "position_weighted"]
 ModeName = Literal[WeightedMode, "max", "min", "first", "last", "logsumexp"]
 Mode = ModeName | Sequence[ModeName]
 
 WEIGHTED_MODES, MODES = get_args(WeightedMode), get_args(ModeName)
+_SINGLE_MODES = ("mean", "sum", "max", "min", "std", "first", "last")
 
 
 def check_modes(mode: Mode, weights: Tensor | None = None) -> tuple[ModeName, ...]:
@@ -46,7 +55,7 @@ def concatenate(pooled: list[Tensor]) -> Tensor:
 
 
 def masked_pool(
-    x: Tensor, mask: Tensor, mode: Mode = "mean", *, weights: Tensor | None = None
+    x: Tensor, mask: Tensor | None, mode: Mode = "mean", *, weights: Tensor | None = None
 ) -> Tensor:
     """Pool each sequence into one vector.
 
@@ -68,10 +77,38 @@ def masked_pool(
         >>> masked_pool(x, torch.tensor([[0, 1, 1]]), ["mean", "first", "max"])
         tensor([[4.5000, 3.0000, 6.0000]])
     """
+    if isinstance(mode, str) and mode in _SINGLE_MODES:
+        return shortcut.call(_describe, x, mask, weights, mode)
     modes = check_modes(mode, weights)
+    return pool(x, *_line_up(x, mask, weights), modes)
+
+
+def _line_up(
+    x: Tensor, mask: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor | None, None, Slices]:
     check_values("x", x, min_rank=2)
-    mask, weights = align(from_left, x, mask, weights)
-    return pool(x, mask, weights, None, Slices((x.ndim - 2,), False, True), modes)
+    return *align(from_left, x, mask, weights), None, Slices((x.ndim - 2,), is_pooled=True)
+
+
+def _describe(x: Tensor, mask: Tensor | None, weights: Tensor | None, mode: ModeName) -> Described:
+    check_modes(mode, weights)
+    return _single(x, *_line_up(x, mask, weights), mode)
+
+
+def _single(
+    x: Tensor, mask: Tensor, weights: Tensor | None, index: Tensor | None, slices: Slices, mode: str
+) -> Described:
+    """The modes that are one primitive."""
+    if mode in ("max", "min"):
+        return Extreme(slices, largest=mode == "max"), (x, mask, index)
+    if mode in ("first", "last"):
+        return Edge(slices, is_last=mode == "last"), (x, mask, index)
+    operands = (x, mask, weights, index)
+    if mode == "std":
+        return Variance(slices, float_dtype(x), correction=1, is_root=True), operands
+    if mode == "mean":
+        return WeightedSum(slices, float_dtype(x), is_mean=True), operands
+    return WeightedSum(slices, sum_dtype(x, weights)), operands
 
 
 def pool(
@@ -85,24 +122,17 @@ def pool(
     """Pool whole sequences, or the segments that `index` names."""
     if len(modes) > 1:
         return concatenate([pool(x, mask, weights, index, slices, (mode,)) for mode in modes])
-    (mode,), over = modes, (index, slices)
-    if mode == "mean":
-        return dispatch.weighted_sum(x, mask, weights, index, slices, float_dtype(x), True, 0)
-    if mode == "sum":
-        return dispatch.weighted_sum(x, mask, weights, *over, sum_dtype(x, weights), False, 0)
-    if mode in ("max", "min"):
-        return dispatch.extreme(x, mask, *over, mode == "max")
-    if mode in ("first", "last"):
-        return dispatch.edge(x, mask, *over, mode == "last")
+    (mode,) = modes
+    if mode in _SINGLE_MODES:
+        primitive, operands = _single(x, mask, weights, index, slices, mode)
+        return primitive.outputs(*operands)
     if mode == "logsumexp":
         if index is None:
-            return dispatch.logsumexp(x, mask, slices)
+            return LogSumExp(slices)(x, mask)
         return _segment_logsumexp(x, mask, index, slices)
-    if mode == "std":
-        return dispatch.variance(x, mask, weights, *over, float_dtype(x), 1, True)
     if mode == "mean_sqrt_len":
-        mean = dispatch.weighted_sum(x, mask, weights, *over, work_dtype(x, weights), True, 0)
-        weight = dispatch.total_weight(x.detach(), mask, weights, *over, widest_float(x.device))
+        mean = WeightedSum(slices, work_dtype(x, weights), is_mean=True)(x, mask, weights, index)
+        weight = TotalWeight(slices, widest_float(x.device))(x.detach(), mask, weights, index)
         return cast(mean * safe_sqrt(weight), float_dtype(x))
     mask = with_rank(as_bool(mask), x.ndim)
     ranks = _ranks(x, span_axes(mask, x, slices.axes), index, slices.segments)
@@ -110,26 +140,27 @@ def pool(
         ranks = ranks.to(work_dtype(x))
     else:
         ranks = ranks.to(widest_float(x.device)) * with_rank(weights, x.ndim)
-    return dispatch.weighted_sum(x, mask, ranks, *over, float_dtype(x), True, 0)
+    return WeightedSum(slices, float_dtype(x), is_mean=True)(x, mask, ranks, index)
 
 
 def _segment_logsumexp(x: Tensor, mask: Tensor, index: Tensor, slices: Slices) -> Tensor:
     wide, mask = cast(x, work_dtype(x)), with_rank(as_bool(mask), x.ndim)
-    top = dispatch.extreme(wide.detach(), mask, index, slices, True)
-    top = dispatch.fill(top, top.isfinite(), 0)
+    top = Extreme(slices, largest=True)(wide.detach(), mask, index)
+    top = fill(top, top.isfinite(), 0)
     assert slices.segments is not None
     tops = BySegment(x, mask, with_rank(index, x.ndim), slices.segments).spread(top)
-    powers = dispatch.fill(wide - tops, mask, 0).exp()
-    total = dispatch.weighted_sum(powers, mask, None, index, slices, wide.dtype, False, 0)
+    powers = fill(wide - tops, mask, 0).exp()
+    total = WeightedSum(slices, wide.dtype)(powers, mask, None, index)
     is_occupied = total != 0
-    logs = dispatch.fill(total, is_occupied, 1).log() + top
-    return cast(dispatch.fill(logs, is_occupied, -torch.inf), float_dtype(x))
+    logs = fill(total, is_occupied, 1).log() + top
+    return cast(fill(logs, is_occupied, -torch.inf), float_dtype(x))
 
 
 def _ranks(x: Tensor, mask: Tensor, index: Tensor | None, segments: int | None) -> Tensor:
     """Each included position's place in its sequence or segment, from 1."""
     if index is None or segments is None:
-        return mask.long().cumsum(-2)
+        return mask.long().cumsum(x.ndim - 2)  # a sharded DTensor misreads a negative axis
+    refuse_dtensor("x", x, "Weighing a segment by position")
     index, length = with_rank(index, x.ndim), x.shape[-2]
     check_index(index, mask, segments)
     over = BySegment(x, mask, index, segments)

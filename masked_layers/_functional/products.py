@@ -10,10 +10,14 @@ from .._core.alignment import align_for_dim
 from .._core.checks import Dim, check_flag
 from .._core.dtypes import cast, float_dtype, sum_dtype, work_dtype
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._kernels.primitives.extreme import Extreme
+from .._kernels.primitives.fill import fill
+from .._kernels.primitives.norm import Norm
+from .._kernels.primitives.product import Product
+from .._kernels.primitives.weighted_sum import WeightedSum
 
 
-def masked_prod(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -> Tensor:
+def masked_prod(x: Tensor, mask: Tensor | None, dim: Dim = -1, keepdim: bool = False) -> Tensor:
     """The product of the included entries, or 1 if there are none.
 
     The arguments are those of `masked_reductions`. Floats are multiplied in float64, and integers
@@ -25,11 +29,11 @@ def masked_prod(x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False) -
     """
     mask, _, axes = align_for_dim(x, mask, None, dim)
     check_flag("keepdim", keepdim)
-    return dispatch.product(x, mask, Slices(axes, keepdim), sum_dtype(x, None))
+    return Product(Slices(axes, keepdim), sum_dtype(x, None))(x, mask)
 
 
 def masked_norm(
-    x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False, *, ord: float = 2
+    x: Tensor, mask: Tensor | None, dim: Dim = -1, keepdim: bool = False, *, ord: float = 2
 ) -> Tensor:
     """The vector norm `(Σ |x|^ord)^(1 / ord)` of the included entries, or 0 if there are none.
 
@@ -53,13 +57,13 @@ def masked_norm(
         raise ValueError("ord must be a number or an infinity, got nan.")
     slices = Slices(axes, keepdim)
     if ord in (1, 2):
-        return dispatch.norm(x, mask, slices, ord == 2)
-    sizes = cast(dispatch.fill(x, mask, 0), work_dtype(x)).abs()
+        return Norm(slices, is_root=ord == 2)(x, mask)
+    sizes = cast(fill(x, mask, 0), work_dtype(x)).abs()
     if ord in (math.inf, -math.inf):
-        norm = dispatch.extreme(sizes, mask, None, slices, ord > 0)
+        norm = Extreme(slices, largest=ord > 0)(sizes, mask)
     elif ord == 0:
         counted = torch.where(sizes.isnan(), sizes, sizes.sign())
-        norm = dispatch.weighted_sum(counted, mask, None, None, slices, sizes.dtype, False, 0)
+        norm = WeightedSum(slices, sizes.dtype)(counted, mask)
     else:
         norm = _power_norm(sizes, mask, Slices(axes, True), float(ord))
         norm = norm if keepdim else norm.squeeze(axes)
@@ -68,10 +72,10 @@ def masked_norm(
 
 def _power_norm(sizes: Tensor, mask: Tensor, slices: Slices, power: float) -> Tensor:
     """In units of the entry that counts most, so that no power overflows."""
-    unit = dispatch.extreme(sizes.detach(), mask, None, slices, power > 0)
+    unit = Extreme(slices, largest=power > 0)(sizes.detach(), mask)
     is_regular = unit.isfinite() & (unit != 0)
     counts = is_regular & (sizes != 0)  # the slope of a power at 0 may be infinite
-    ratios = dispatch.fill(sizes, counts, 1) / torch.where(is_regular, unit, 1)
-    powers = dispatch.fill(ratios, counts, 1).pow(power)
-    total = dispatch.weighted_sum(powers, counts, None, None, slices, sizes.dtype, False, 0)
-    return unit * dispatch.fill(total, is_regular, 1).pow(1 / power)
+    ratios = fill(sizes, counts, 1) / torch.where(is_regular, unit, 1)
+    powers = fill(ratios, counts, 1).pow(power)
+    total = WeightedSum(slices, sizes.dtype)(powers, counts)
+    return unit * fill(total, is_regular, 1).pow(1 / power)

@@ -11,14 +11,17 @@ from .._core.checks import Dim, as_size, check_choice, check_flag, check_fractio
 from .._core.dtypes import cast, float_dtype, widest_float, work_dtype, worst_value
 from .._core.runtime import is_eager, is_free_to_read
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._core.transfers import send
+from .._kernels.primitives.extreme import LocateExtreme
+from .._kernels.primitives.fill import fill
+from .._kernels.primitives.top import LocateTop
 
 Interpolation = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 INTERPOLATIONS = get_args(Interpolation)
 
 
 def masked_topk(
-    x: Tensor, mask: Tensor, k: int, dim: int = -1, largest: bool = True
+    x: Tensor, mask: Tensor | None, k: int, dim: int = -1, largest: bool = True
 ) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest included entries, best first, and their positions in `x`.
 
@@ -42,13 +45,13 @@ def masked_topk(
     check_flag("largest", largest)
     if not is_eager() or k > x.shape[axis]:  # a traced graph may meet any length
         x, mask = pad_axis(x, axis, 0, k), pad_axis(span_axes(mask, x, (axis,)), axis, 0, k)
-    positions = dispatch.locate_top(x.detach(), mask, Slices((axis,), True, False, k), largest)
-    return dispatch.fill(x.gather(axis, positions.clamp_min(0)), positions >= 0, 0), positions
+    positions = LocateTop(axis, k, largest)(x.detach(), mask)
+    return fill(x.gather(axis, positions.clamp_min(0)), positions >= 0, 0), positions
 
 
 def masked_quantile(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     q: float | Tensor,
     dim: Dim = -1,
     keepdim: bool = False,
@@ -76,7 +79,7 @@ def masked_quantile(
         x, mask = pad_axis(x, axis, 0, 1), pad_axis(mask, axis, 0, 1)
     count = mask.sum(axis, keepdim=True)
     last = (count - 1).clamp_min(0)
-    rank = levels.reshape([-1 if a == axis else 1 for a in range(x.ndim)]) * last
+    rank = _ranks(levels.reshape([-1 if a == axis else 1 for a in range(x.ndim)]), last, q)
     if interpolation in ("linear", "midpoint"):
         below = rank.detach().floor()
         ranks = torch.cat([below, rank.detach().ceil()], axis)
@@ -94,6 +97,13 @@ def masked_quantile(
     return result if keepdim else result.squeeze(axes)
 
 
+def _ranks(levels: Tensor, last: Tensor, q: float | Tensor) -> Tensor:
+    """Rounded as torch rounds them, as far as float32 can count. torch refuses longer slices."""
+    wide = widest_float(last.device)
+    exact = cast(levels, wide) * last if isinstance(q, Tensor) else cast(last, wide) * q
+    return torch.where(last > 2**24, exact, cast(levels * last, wide))
+
+
 def _check_levels(q: float | Tensor, x: Tensor) -> Tensor:
     """`q` as a tensor, no wider than it came: in float64, float32's 0.1 times 10 is above 1."""
     if not isinstance(q, Tensor):
@@ -106,19 +116,20 @@ def _check_levels(q: float | Tensor, x: Tensor) -> Tensor:
         check_device("q", q, x)
     for level in q.flatten().tolist() if is_free_to_read(q) else ():
         check_fraction("q", level)
-    return q.to(x.device, work_dtype(q), non_blocking=True)
+    is_narrow = work_dtype(q) == torch.float32
+    return send(cast(q, torch.float32 if is_narrow else widest_float(x.device)), x.device)
 
 
 def _pick(x: Tensor, mask: Tensor, ranks: Tensor, axis: int) -> Tensor:
     """The included entries of these ranks, or NaN if one is included."""
     filler = worst_value(x.dtype, largest=False)
-    filled = dispatch.fill(x.detach(), mask, filler)
+    filled = fill(x.detach(), mask, filler)
     # ONNX has no stable sort, and no gradient that would show the difference.
     ordered, order = filled.sort(stable=True, dim=axis) if is_eager() else filled.sort(axis)
     ranks = ranks.expand([-1 if a == axis else size for a, size in enumerate(x.shape)])
     # The first NaN, or else the largest entry, which stands in where the filler ties with it.
-    top = dispatch.locate_extreme(x.detach(), mask, Slices((axis,), True), True)
+    top = LocateExtreme(Slices((axis,), True), largest=True)(x.detach(), mask)
     is_occupied, top = top >= 0, top.clamp_min(0)
     takes_top = x.detach().gather(axis, top).isnan() | (ordered.gather(axis, ranks) == filler)
     picked = x.gather(axis, torch.where(takes_top, top, order.gather(axis, ranks)))
-    return dispatch.fill(picked, is_occupied, 0)
+    return fill(picked, is_occupied, 0)

@@ -8,12 +8,14 @@ from .._core.alignment import align_for_dim
 from .._core.checks import Dim, check_choice, check_flag, check_non_negative
 from .._core.dtypes import float_dtype, sum_dtype
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._kernels import shortcut
+from .._kernels.primitives.weighted_sum import WeightedSum
+from .._kernels.shortcut import Described
 
 
 def masked_reductions(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     weights: Tensor | None = None,
     dim: Dim = -1,
     keepdim: bool = False,
@@ -27,7 +29,7 @@ def masked_reductions(
 
     Args:
         x: Values of rank 1 or more.
-        mask: Bool or 0/1, true to include. It broadcasts to `x` from the right.
+        mask: Bool or 0/1, true to include. It broadcasts to `x` from the right. None includes all.
         weights: Non-negative, and broadcast as `mask` is. None means 1 everywhere.
         dim: An axis, a list or tuple of distinct axes, or None for all.
         keepdim: Whether reduced axes stay, with size 1.
@@ -42,17 +44,34 @@ def masked_reductions(
         >>> masked_reductions(x, torch.tensor([True, True, False]), weights, reduction="sum")
         tensor(20.)
     """
+    return shortcut.call(_describe, x, mask, weights, dim, keepdim, reduction, eps)
+
+
+def _describe(
+    x: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    dim: Dim,
+    keepdim: bool,
+    reduction: str,
+    eps: float,
+) -> Described:
     check_choice("reduction", reduction, ("sum", "mean"))
     check_non_negative("eps", eps)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
     check_flag("keepdim", keepdim)
     is_mean = reduction == "mean"
     dtype = float_dtype(x) if is_mean else sum_dtype(x, weights)
-    return dispatch.weighted_sum(x, mask, weights, None, Slices(axes, keepdim), dtype, is_mean, eps)
+    return WeightedSum(Slices(axes, keepdim), dtype, is_mean, eps), (x, mask, weights)
 
 
 def masked_sum(
-    x: Tensor, mask: Tensor, dim: Dim = -1, keepdim: bool = False, *, weights: Tensor | None = None
+    x: Tensor,
+    mask: Tensor | None,
+    dim: Dim = -1,
+    keepdim: bool = False,
+    *,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """`Σ w·x` over the included entries, or 0 if there are none.
 
@@ -63,12 +82,12 @@ def masked_sum(
         >>> masked_sum(torch.tensor([2.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
         tensor(6.)
     """
-    return masked_reductions(x, mask, weights, dim, keepdim, "sum")
+    return shortcut.call(_describe, x, mask, weights, dim, keepdim, "sum", 0)
 
 
 def masked_mean(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     dim: Dim = -1,
     keepdim: bool = False,
     *,
@@ -83,4 +102,4 @@ def masked_mean(
         >>> masked_mean(torch.tensor([2.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
         tensor(3.)
     """
-    return masked_reductions(x, mask, weights, dim, keepdim, "mean", eps)
+    return shortcut.call(_describe, x, mask, weights, dim, keepdim, "mean", eps)

@@ -6,11 +6,12 @@ from .._core.alignment import align_for_axis
 from .._core.checks import check_flag, check_fraction
 from .._core.dtypes import float_dtype, sum_dtype
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._kernels.primitives.hold import Hold
+from .._kernels.primitives.running_sum import RunningSum
 
 
 def masked_cumsum(
-    x: Tensor, mask: Tensor, dim: int = -1, *, discount: float = 1.0, reverse: bool = False
+    x: Tensor, mask: Tensor | None, dim: int = -1, *, discount: float = 1.0, reverse: bool = False
 ) -> Tensor:
     """The running sum `y = x + discount · (y at the included entry before)`, and 0 where excluded.
 
@@ -31,10 +32,10 @@ def masked_cumsum(
     check_fraction("discount", discount)
     check_flag("reverse", reverse)
     dtype = sum_dtype(x, None) if discount == 1 else float_dtype(x)
-    return dispatch.running_sum(x, mask, Slices((axis,), True), dtype, discount, reverse)
+    return RunningSum(Slices((axis,), True), dtype, discount, reverse)(x, mask)
 
 
-def fill_forward(x: Tensor, mask: Tensor, dim: int = -1, *, reverse: bool = False) -> Tensor:
+def fill_forward(x: Tensor, mask: Tensor | None, dim: int = -1, *, reverse: bool = False) -> Tensor:
     """Give each position the latest included value up to it, or 0 if there is none yet.
 
     Args:
@@ -48,4 +49,4 @@ def fill_forward(x: Tensor, mask: Tensor, dim: int = -1, *, reverse: bool = Fals
     """
     mask, axis = align_for_axis(x, mask, dim)
     check_flag("reverse", reverse)
-    return dispatch.hold(x, mask, Slices((axis,), True), reverse)
+    return Hold(Slices((axis,), True), reverse)(x, mask)

@@ -10,7 +10,7 @@ from .pooling import Mode, check_modes, pool
 
 def masked_segment_pool(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     index: Tensor,
     num_segments: int,
     mode: Mode = "mean",

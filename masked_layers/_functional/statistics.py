@@ -6,28 +6,30 @@ from .._core.alignment import align_for_dim
 from .._core.checks import Dim, check_flag, check_non_negative
 from .._core.dtypes import float_dtype
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._kernels import shortcut
+from .._kernels.primitives.normalise import Normalise
+from .._kernels.primitives.variance import Variance
+from .._kernels.shortcut import Described
 
 
 def _variance(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
     dim: Dim,
     keepdim: bool,
-    weights: Tensor | None,
     correction: float,
     is_root: bool,
-) -> Tensor:
+) -> Described:
     check_non_negative("correction", correction)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
     check_flag("keepdim", keepdim)
-    slices = Slices(axes, keepdim)
-    return dispatch.variance(x, mask, weights, None, slices, float_dtype(x), correction, is_root)
+    return Variance(Slices(axes, keepdim), float_dtype(x), correction, is_root), (x, mask, weights)
 
 
 def masked_var(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     dim: Dim = -1,
     keepdim: bool = False,
     *,
@@ -50,12 +52,12 @@ def masked_var(
         >>> masked_var(torch.tensor([2.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
         tensor(2.)
     """
-    return _variance(x, mask, dim, keepdim, weights, correction, is_root=False)
+    return shortcut.call(_variance, x, mask, weights, dim, keepdim, correction, False)
 
 
 def masked_std(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     dim: Dim = -1,
     keepdim: bool = False,
     *,
@@ -68,11 +70,11 @@ def masked_std(
         >>> masked_std(torch.tensor([2.0, 4.0, 9.0]), torch.tensor([1, 1, 0]), correction=0)
         tensor(1.)
     """
-    return _variance(x, mask, dim, keepdim, weights, correction, is_root=True)
+    return shortcut.call(_variance, x, mask, weights, dim, keepdim, correction, True)
 
 
 def masked_center(
-    x: Tensor, mask: Tensor, dim: Dim = -1, *, weights: Tensor | None = None
+    x: Tensor, mask: Tensor | None, dim: Dim = -1, *, weights: Tensor | None = None
 ) -> Tensor:
     """`x` minus the exact mean of the included entries, and 0 at excluded positions.
 
@@ -83,12 +85,12 @@ def masked_center(
         tensor([-2.,  2.,  0.])
     """
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
-    return dispatch.normalise(x, mask, weights, None, None, Slices(axes, True), 0, 0, False, False)
+    return Normalise(Slices(axes, True), is_scaled=False)(x, mask, weights)
 
 
 def masked_standardize(
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     dim: Dim = -1,
     *,
     weights: Tensor | None = None,
@@ -111,5 +113,4 @@ def masked_standardize(
     check_non_negative("correction", correction)
     check_non_negative("eps", eps)
     mask, weights, axes = align_for_dim(x, mask, weights, dim)
-    slices = Slices(axes, True)
-    return dispatch.normalise(x, mask, weights, None, None, slices, correction, eps, True, False)
+    return Normalise(Slices(axes, True), correction, eps)(x, mask, weights)

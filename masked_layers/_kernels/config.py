@@ -3,7 +3,6 @@
 import platform
 import sys
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
@@ -39,7 +38,7 @@ class use_kernels:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         enabled.update(self._before)
 
 
@@ -66,8 +65,8 @@ def _describe_cpu() -> str:
     failures = "; ".join(library.failures)
     if library.loaded is None:
         return (
-            f"off, so plain torch runs ({failures}). They need GCC or Clang when the library is "
-            "installed. `pip install -v` shows the compiler's messages."
+            f"off, so plain torch runs ({failures}). Install the library again on this machine, "
+            "where they need GCC or Clang. `pip install -v` shows the compiler's messages."
         )
     if not enabled["cpu"]:
         return "off, by use_kernels(cpu=False), so plain torch runs"

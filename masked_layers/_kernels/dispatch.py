@@ -1,129 +1,147 @@
 """The only place that picks a back end, and the one autograd function that records a kernel.
 
 Operands cover `x`'s leading axes, as a mask does in `x[mask]`, and a mask may have any dtype. The
-values of masks, weights and indices are checked here: by a CPU kernel as it reads them, and else
-where looking is free. The reference says what each primitive computes.
+values of masks, weights and indices are checked by a CPU kernel as it reads them, and otherwise
+where looking is free.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from .._core import runtime
-from .._core.alignment import as_bool, check_weights, with_rank
-from .._core.checks import check_index, check_range
-from . import backward, forward, reference, reference_order
+from .._core.alignment import as_bool, check_both_distributed, with_rank
 from .cpu import launch as cpu
 from .cpu import library
-from .cpu.launch import BadValueError, execute
-from .cpu.plan import plan
 from .layout import Form
+from .operands import Launch, forms_of
 from .triton import launch as triton
 
+Operands = Sequence[Any]  # x, the mask, and then tensors or None
+Outputs = Any  # one tensor, or a tuple whose others are constants
+Run = Callable[..., Outputs]  # (launch, *inputs) on one back end
+Wanted = Collection[str]
+Gradients = Mapping[str, Tensor]
+
+_CHANGED = (
+    "A tensor that a masked operation saved for backward has since been given another shape, dtype "
+    "or device, as by assigning to its .data. Assign to a copy instead."
+)
+
 enabled = {"cpu": True, "triton": False}
-# Each may take over a call, to see its result, and returns None otherwise.
-observers: list[Callable[["Primitive", Sequence[Any]], Any]] = []
+# The first may take over a call, to see its result, and returns None otherwise.
+observers: list[Callable[["Primitive", Operands], Outputs]] = []
 
 
 class Primitive:
-    """Call it with the arguments of the function of that name in the reference.
+    """An operation with its options, which is called with its operands.
 
-    Args:
-        operands: The names of the tensor arguments, which come first.
-        keeps: What backward needs besides the other operands, if those want no gradient.
+    A subclass is a dataclass of the options, and defines these methods:
+
+    - `reference(x, mask, ...)` computes the result in plain torch, and so defines it. It gets a
+      bool mask, and operands of `x`'s rank.
+    - `launch(x)` names the kernel that computes the same.
+    - `gradients(run, grad, wanted, x, mask, ...)` gives the `wanted` operands' gradients by name,
+      from kernels that it starts with `run(launch, *inputs)`.
     """
 
-    def __init__(
-        self, name: str, operands: str, keeps: Literal["x", "result", "nothing"] = "x"
-    ) -> None:
-        self.name, self.operands, self.keeps = name, tuple(operands.split()), keeps
-        self.count, self.kernel_call = len(self.operands), getattr(forward, name)
-        self.reference = (vars(reference) | vars(reference_order))[name]
+    operands: ClassVar[tuple[str, ...]] = ("x", "mask")
+    # What backward needs in the place of x, unless another operand wants a gradient.
+    keeps: ClassVar[Literal["x", "result", "nothing"]] = "x"
+    # The operands for which `gradients` has kernels. For others the reference is differentiated.
+    differentiates: ClassVar[tuple[str, ...]] = ("x",)
 
-    def __call__(self, *arguments: Any) -> Any:
-        if observers and not torch.compiler.is_compiling():
-            for observer in observers[:1]:
-                if (result := observer(self, arguments)) is not None:
-                    return result
-        operands, options = arguments[: self.count], arguments[self.count :]
-        if not runtime.is_eager_in_reverse_mode():
-            return self.by_reference(operands, options)
-        if enabled["triton"] and self.suits_triton(operands, options):
-            wants_grad = any(operand is not None and operand.requires_grad for operand in operands)
-            return self.run(operands, options, None, wants_grad)
-        if not library.loaded:
-            return self.by_reference(operands, options)
-        # At everyday sizes a call is mostly Python, so one loop gathers all that it needs.
-        forms: list[Any] = []
-        addresses, wants_grad = [], False
-        for operand in operands:
-            if operand is None:
-                forms.append(None)
-            elif address := operand.is_cpu and runtime.address(operand):
-                forms.append((operand.shape, operand.stride(), operand.dtype))
-                addresses.append(address)
-                wants_grad = wants_grad or operand.requires_grad
-            else:
-                return self.by_reference(operands, options)
-        kernel, slices, dtypes, numbers = self.kernel_call(operands[0], *options)
-        planned = plan(kernel, slices, dtypes, *forms)
-        if not planned.fits:
-            return self.by_reference(operands, options)
-        return self.run(operands, options, (planned, numbers, addresses), wants_grad)
+    reference: Callable[..., Outputs]
+    gradients: Callable[..., Gradients]
+    gradient_from_result: Callable[..., Tensor]  # in plain torch, if the result is kept
 
-    def suits_triton(self, operands: Sequence[Any], options: Sequence[Any]) -> bool:
-        if not triton.can_read(operands):
-            return False
-        kernel, slices, dtypes, _ = self.kernel_call(operands[0], *options)
-        return triton.plan_for(kernel, slices, dtypes, operands) is not None
+    def launch(self, x: Tensor) -> Launch:
+        raise NotImplementedError
 
-    def run(self, operands: Any, options: Any, call: Any, wants_grad: bool) -> Any:
-        """`call` is what the CPU kernel is executed with, or None for Triton."""
-        if not (wants_grad and torch.is_grad_enabled()):
-            return self.compute(operands, options, call)
-        if operands[1].requires_grad:
-            return self(operands[0], operands[1].detach(), *operands[2:], *options)
-        return _record(self, options, call, *operands)
+    def check(self, operands: Operands) -> None:
+        """Raise an error for bad values in the operands after the mask, where looking is free."""
 
-    def compute(self, operands: Sequence[Any], options: Sequence[Any], call: Any) -> Any:
+    def has_gradient_kernels(self, wanted: Wanted, operands: Operands) -> bool:
+        return all(name in self.differentiates for name in wanted)
+
+    def __call__(self, x: Tensor, mask: Tensor, *others: Tensor | None) -> Tensor:
+        """Operands that are left out at the end are None."""
+        return self.outputs(x, mask, *others)
+
+    def outputs(self, *operands: Tensor | None) -> Outputs:
+        return run(self, operands + (None,) * (len(self.operands) - len(operands)))
+
+
+def run(primitive: Primitive, operands: Operands) -> Outputs:
+    if observers and not torch.compiler.is_compiling():
+        for observer in observers[:1]:
+            if (result := observer(primitive, operands)) is not None:
+                return result
+    if not runtime.is_eager_in_reverse_mode():
+        return by_reference(primitive, operands)
+    call = None
+    if not (enabled["triton"] and _suits_triton(primitive, operands)):
+        call = prepare_for_cpu(primitive, operands)
         if call is None:
-            return self.by_triton(operands, options)
-        if not enabled["cpu"] or runtime.is_watched():
-            return self.by_reference(operands, options)
-        try:
-            return execute(*call)
-        except BadValueError as error:
-            unexplained = error
-        self.checked(operands, options)  # finds the value, and raises the error that names it
-        raise unexplained
+            return by_reference(primitive, operands)
+    if torch.is_grad_enabled():
+        if operands[1].requires_grad:
+            operands = (operands[0], operands[1].detach(), *operands[2:])
+        for operand in operands:
+            if operand is not None and operand.requires_grad:
+                return record(primitive, call, *operands)
+    return _compute(primitive, call, operands)
 
-    def by_triton(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
-        if not runtime.is_watched():
-            if operands[0].is_cpu:  # in the interpreter, where looking is free
-                self.checked(operands, options)
-            with suppress(triton.UnavailableError):
-                return triton.launch(*self.kernel_call(operands[0], *options), *operands)
-        return self.by_reference(operands, options)
 
-    def by_reference(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
-        return self.reference(*self.checked(operands, options), *options)
+def prepare_for_cpu(primitive: Primitive, operands: Operands) -> cpu.Call | None:
+    """The call of a C++ kernel, if there is one that takes these operands."""
+    for operand in operands:
+        if operand is not None and not (operand.is_cpu and runtime.address(operand)):
+            return None
+    return cpu.prepare(primitive.launch(operands[0]), operands) if library.loaded else None
 
-    def checked(self, operands: Sequence[Any], options: Sequence[Any]) -> list[Any]:
-        """The operands as the reference takes them."""
-        x, mask = operands[0], with_rank(as_bool(operands[1]), operands[0].ndim)
-        others = [None if other is None else with_rank(other, x.ndim) for other in operands[2:]]
-        for name, other in zip(self.operands[2:], others, strict=True):
-            if other is not None and name == "weights":
-                check_weights(other, mask)
-            elif other is not None and name == "index":
-                check_index(other, mask, options[0].segments)
-            elif other is not None and name == "labels" and runtime.is_free_to_read(other):
-                fix = "Mask that label out, or use ignore_index."
-                check_range("target", other.masked_select(mask), x.shape[-1], fix)
-        return [x, mask, *others]
+
+def _suits_triton(primitive: Primitive, operands: Operands) -> bool:
+    return triton.can_read(operands) and bool(
+        triton.plan_for(primitive.launch(operands[0]), operands)
+    )
+
+
+def _compute(primitive: Primitive, call: cpu.Call | None, operands: Operands) -> Outputs:
+    """By a C++ kernel, or without a `call` by Triton."""
+    if runtime.is_watched() or not (call is None or enabled["cpu"]):
+        return by_reference(primitive, operands)
+    if call is None:
+        if operands[0].is_cpu:  # in the interpreter, where looking is free
+            checked(primitive, operands)
+        with suppress(triton.UnavailableError):
+            return triton.run(primitive.launch(operands[0]), *operands)
+        return by_reference(primitive, operands)
+    result = cpu.execute(call, operands)
+    if result is None:
+        checked(primitive, operands)  # finds the value, and raises the error that names it
+        raise ValueError(cpu.BAD_VALUE)
+    return result
+
+
+def by_reference(primitive: Primitive, operands: Operands) -> Outputs:
+    return primitive.reference(*checked(primitive, operands))
+
+
+def checked(primitive: Primitive, operands: Operands) -> Operands:
+    """The operands as the reference takes them."""
+    x = operands[0]
+    mask = with_rank(as_bool(operands[1]), x.ndim)
+    others = [None if other is None else with_rank(other, x.ndim) for other in operands[2:]]
+    if runtime.is_dtensor(x):
+        for name, other in zip(primitive.operands[2:], others, strict=True):
+            if other is not None:
+                check_both_distributed(name, other, x)
+    primitive.check([x, mask, *others])
+    return [x, mask, *others]
 
 
 class _Recorded(torch.autograd.Function):
@@ -134,84 +152,87 @@ class _Recorded(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, primitive: Primitive, options: Any, call: Any, x: Tensor, *others: Any
-    ) -> Any:
-        result = primitive.compute((x, *others), options, call)
+    def forward(ctx: Any, primitive: Primitive, call: cpu.Call | None, *operands: Any) -> Outputs:
+        result = _compute(primitive, call, operands)
         if isinstance(result, tuple):
             ctx.mark_non_differentiable(*result[1:])
-        elif result._base is not None:
+        elif runtime.is_view(result):
             result = result.detach()  # autograd forbids changing a view made here in place
-        ctx.primitive, ctx.options, ctx.is_triton = primitive, options, call is None
-        if primitive.keeps == "nothing" and not any(ctx.needs_input_grad[4:]):
-            ctx.form = Form.of(x)
-            ctx.save_for_backward(None, *others)
-        else:
-            ctx.save_for_backward(result if primitive.keeps == "result" else x, *others)
+        x, *others = operands
+        if primitive.keeps == "result":
+            x = result
+        elif primitive.keeps == "nothing" and not any(ctx.needs_input_grad[3:]):
+            x = None
+        ctx.save_for_backward(x, *others)
+        ctx.made_by = (primitive, call, call.forms if call else forms_of(operands))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        primitive, options, needs = ctx.primitive, ctx.options, ctx.needs_input_grad[3:]
-        x, *others = ctx.saved_tensors
-        operands = (ctx.form if x is None else x, *others)
-        if (
-            runtime.is_eager_in_reverse_mode()
+        (primitive, call, forms), saved, needs = (
+            ctx.made_by,
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        for tensor, form in zip(saved, forms):  # noqa: B905
+            if tensor is not None and (
+                tensor.shape != form[0] or tensor.dtype != form[2] or (call and not tensor.is_cpu)
+            ):
+                raise RuntimeError(_CHANGED)
+        may_run = (
+            (runtime.is_undisturbed() or _is_only_observed())
             and not torch.is_grad_enabled()
-            and (enabled["triton"] and not triton.failures if ctx.is_triton else enabled["cpu"])
-            and not runtime.is_watched()
+            and (enabled["cpu"] if call else enabled["triton"] and not triton.failures)
             and runtime.address(grad)
-            and backward.has_kernels(primitive.name, needs, operands, options)
-        ):
-            launch = triton.launch if ctx.is_triton else cpu.launch
-            by_kernels = getattr(backward, primitive.name)
-            try:
-                return None, None, None, *by_kernels(launch, grad, needs, *operands, *options)
-            except triton.UnavailableError:
-                pass
-        return None, None, None, *_reference_gradients(primitive, grad, needs, operands, options)
+        )
+        tensors = (*saved, grad)
+        run: Run = triton.run
+        if may_run and call:
+            key = (needs, *[t.stride() for t in tensors if t is not None])
+            if (known := call.gradients.get(key)) is not None:
+                return known.repeat(tensors, len(needs))
+            run = noted = cpu.NotedRun(tensors)
+        operands, names = (
+            (Form(*forms[0]), *saved[1:]) if saved[0] is None else saved,
+            primitive.operands,
+        )
+        wanted, found = [name for name, need in zip(names, needs[2:], strict=True) if need], None
+        if may_run and primitive.has_gradient_kernels(wanted, operands):
+            with suppress(triton.UnavailableError):
+                found = primitive.gradients(run, grad, wanted, *operands)
+        if found is None:
+            found = _reference_gradients(primitive, grad, wanted, operands)
+        gradients = (None, None, *[found[name] if name in wanted else None for name in names])
+        if may_run and call:
+            call.gradients[key] = noted.summary(gradients)
+        return gradients
 
 
-# Function.apply only prepares for torch.func, which never gets here, and takes as long as a kernel.
-_record = super(torch.autograd.Function, _Recorded).apply
+record = runtime.quick_apply(_Recorded)
+
+
+def _is_only_observed() -> bool:
+    """Whether at most a mode for torch functions is active, which need not see the kernels."""
+    return runtime.is_eager_in_reverse_mode() and not runtime.is_watched()
 
 
 def _reference_gradients(
-    primitive: Primitive, grad: Tensor, needs: Sequence[bool], operands: Any, options: Any
-) -> Sequence[Tensor | None]:
+    primitive: Primitive, grad: Tensor, wanted: Wanted, operands: Operands
+) -> Gradients:
     """Differentiate the reference, which also gives higher and batched derivatives."""
-    x, *others = operands
     if primitive.keeps == "result":
-        from_result = getattr(reference, primitive.name + "_backward")
-        return from_result(grad, *primitive.checked(operands, options), *options), None
-    create_graph = torch.is_grad_enabled()
-    if isinstance(x, Form):  # the result is linear in x, so any values serve
-        x = torch.zeros((), dtype=x.dtype, device=grad.device).expand(x.shape).requires_grad_()
+        return {"x": primitive.gradient_from_result(grad, *checked(primitive, operands))}
+    create_graph, named = (
+        torch.is_grad_enabled(),
+        dict(zip(primitive.operands, operands, strict=True)),
+    )
+    if isinstance(x := operands[0], Form):  # the result is linear in x, so any values serve
+        zero = torch.zeros((), dtype=x.dtype, device=grad.device)
+        named["x"] = zero.expand(x.shape).requires_grad_()
     with torch.enable_grad():
         # Asking for the gradient of an operand itself would run its hooks a second time.
-        aliases = [t.view_as(t) if need else t for t, need in zip((x, *others), needs, strict=True)]
-        result = primitive.by_reference(aliases, options)
+        aliases = {name: named[name].view_as(named[name]) for name in wanted}
+        result = by_reference(primitive, list((named | aliases).values()))
         result = result[0] if isinstance(result, tuple) else result
-    wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need]
-    found = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
-    return [next(found) if need else None for need in needs]
-
-
-weighted_sum = Primitive("weighted_sum", "x mask weights index", keeps="nothing")
-total_weight = Primitive("total_weight", "x mask weights index")
-variance = Primitive("variance", "x mask weights index")
-normalise = Primitive("normalise", "x mask weights gain bias")
-affine = Primitive("affine", "x mask centre scale shift", keeps="nothing")
-fill = Primitive("fill", "x mask", keeps="nothing")
-extreme = Primitive("extreme", "x mask index")
-locate_extreme = Primitive("locate_extreme", "x mask")
-edge = Primitive("edge", "x mask index", keeps="nothing")
-softmax = Primitive("softmax", "x mask", keeps="result")
-logsumexp = Primitive("logsumexp", "x mask")
-negative_log_likelihood = Primitive("negative_log_likelihood", "x mask labels")
-pointwise_loss = Primitive("pointwise_loss", "x mask weights target pos_weight")
-norm = Primitive("norm", "x mask")
-product = Primitive("product", "x mask")
-running_sum = Primitive("running_sum", "x mask", keeps="nothing")
-hold = Primitive("hold", "x mask", keeps="nothing")
-locate_top = Primitive("locate_top", "x mask")
+    found = torch.autograd.grad(result, list(aliases.values()), grad, create_graph=create_graph)
+    return dict(zip(aliases, found, strict=True))

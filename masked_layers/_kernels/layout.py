@@ -29,6 +29,11 @@ class Form(NamedTuple):
     def of(cls, tensor: Tensor) -> "Form":
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
+    def reach(self) -> int:
+        """The bytes from the start of the first entry to the end of the last."""
+        last = sum([(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)])
+        return (last + 1) * self.dtype.itemsize
+
 
 class Axis(NamedTuple):
     size: int

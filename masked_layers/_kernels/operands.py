@@ -1,9 +1,11 @@
 """How a kernel of either back end takes its operands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._core.slices import Slices
 from . import layout
@@ -17,8 +19,12 @@ DTYPES = (
 )
 
 
-class Kernel(NamedTuple):
-    """A kernel by its name in cpu/native/module.h and in triton/plan.py."""
+Operand = Tensor | Form | None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A kernel by the name that its C++ file registers. In Triton it is `<name>_kernel`."""
 
     name: str
     slots: tuple[int, ...] = tuple(range(OUT))  # where its inputs go, in rising order
@@ -31,6 +37,20 @@ class Kernel(NamedTuple):
     columns: Columns = "innermost"
     needs_whole_lines: bool = False  # whether the mask must not vary along the last axis
     has_wide_statistics: bool = False  # whether float64 there leaves the arithmetic as it is
+    triton: tuple[Any, ...] = ()  # its file in triton/ if it has one, and then its passes
+
+
+class Launch(NamedTuple):
+    """A kernel with all that it needs but its inputs."""
+
+    kernel: Kernel
+    slices: Slices
+    dtypes: tuple[torch.dtype, ...]  # of the outputs
+    options: Mapping[str, float]  # by the names that the kernel declares
+
+    def of(self, kernel: Kernel, *dtypes: torch.dtype) -> "Launch":
+        """Another kernel on the same slices and options, such as the gradient's."""
+        return Launch(kernel, self.slices, dtypes, self.options)
 
 
 class Operands(NamedTuple):
@@ -78,3 +98,8 @@ def lay_out(
         for slot, form in forms.items()
     ]
     return Operands(x, outputs, forms, strides, per_slice)
+
+
+def forms_of(inputs: Sequence[Operand]) -> list[Any]:
+    """Each tensor's shape, strides and dtype, in a plain tuple, which is quicker to make."""
+    return [(t.shape, t.stride(), t.dtype) if isinstance(t, Tensor) else t for t in inputs]

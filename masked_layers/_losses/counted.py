@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from .._core.checks import as_size, check_positive
@@ -172,4 +173,6 @@ def window_scales(weights: Weights, process_group: ProcessGroup = None) -> dict[
     names = sorted(weights)  # the same order on every rank
     local = stack([as_weight(f"weights[{name!r}]", weights[name]) for name in names])
     scales = scales_for(sum_over_ranks(local, process_group), world_size(process_group))
+    if torch.backends.mps.is_available():  # float64 times a loss there would ask for float64
+        scales = scales.float()
     return {name: scales[names.index(name)] for name in weights}

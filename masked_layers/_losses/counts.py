@@ -11,6 +11,7 @@ from torch import Tensor
 from .._core.collectives import ProcessGroup, gather_objects, sum_over_ranks, world_size
 from .._core.dtypes import widest_float
 from .._core.runtime import is_free_to_read
+from .._core.transfers import send
 from .tally import Tally
 from .window import EMPTY_WINDOW, check_tally
 
@@ -49,7 +50,7 @@ def stack(values: list[Tensor | float]) -> Tensor:
         return torch.tensor(values, dtype=wide, device=device)
     return torch.stack(
         [
-            value.to(wide).to(device, non_blocking=True)
+            send(value.to(wide), device)
             if isinstance(value, Tensor)
             else torch.full((), value, dtype=wide, device=device)
             for value in values
@@ -119,9 +120,10 @@ class TermCounts:
         scaled = None
         for name, tally in tallies.items():
             scale, total = self._scales.get(name), tally.total
-            if scale is not None and not scale.is_cpu:  # a CPU scalar works on any device
-                scale = scale.to(total.device)
-            part = total * (0 if scale is None else scale.to(total.dtype))
+            if scale is not None:  # narrowed first, since the total's device may lack float64
+                scale = scale.to(total.dtype)
+                scale = scale if scale.is_cpu else scale.to(total.device)  # a CPU scalar will do
+            part = total * (0 if scale is None else scale)
             scaled = part if scaled is None else scaled + part
         if scaled is None or not scaled.requires_grad:  # no term, which must still backpropagate
             return torch.zeros((), requires_grad=True) + (0 if scaled is None else scaled)
@@ -154,8 +156,9 @@ class TermCounts:
             self.check(names, numbers.tolist(), "this window")
         else:  # read when the next window closes, by when it has long arrived
             on_host = numbers.to("cpu", non_blocking=True)
-            arrival = torch.get_device_module(numbers.device).Event()
-            arrival.record()
+            module = torch.get_device_module(numbers.device)
+            arrival = module.Event()
+            arrival.record(module.current_stream(numbers.device))
             _late_windows.append((self, names, on_host, arrival))
 
     def check(self, names: list[str], numbers: list[float], when: str) -> None:

@@ -12,7 +12,9 @@ from .._core.dtypes import cast, loss_dtype
 from .._core.runtime import has_values
 from .._core.slices import Slices
 from .._functional.rows import map_rows
-from .._kernels import dispatch
+from .._kernels.primitives.fill import fill
+from .._kernels.primitives.logsumexp import NegativeLogLikelihood
+from .._kernels.primitives.softmax import Softmax
 from .tally import Reduction, Tally, TensorReduction, reduce_loss
 from .terms import Average, Averaging, LossOptions, Terms
 
@@ -161,6 +163,7 @@ def masked_linear_cross_entropy(
     """
     check_values("hidden", hidden, min_rank=2)
     check_tensor("weight", weight)
+    check_device("weight", weight, hidden)
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
             f"weight must be [classes, {hidden.shape[-1]}] for hidden of shape "
@@ -176,7 +179,7 @@ def masked_linear_cross_entropy(
     if has_values(hidden) and has_values(mask):
         loss = map_rows(score, mask, hidden, mask, labels.target)
     else:
-        loss = score(dispatch.fill(hidden, mask, 0), mask, labels.target)
+        loss = score(fill(hidden, mask, 0), mask, labels.target)
     terms = labels.terms(loss, mask, weights)
     return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
 
@@ -247,16 +250,16 @@ class _Labels:
         dtype, smoothing = loss_dtype(logits), self.smoothing
         class_weight = None if self.class_weight is None else cast(self.class_weight, dtype)
         if not self.is_soft:
-            loss = dispatch.negative_log_likelihood(logits, mask, target)
+            loss = NegativeLogLikelihood()(logits, mask, target)
             loss = loss if class_weight is None else loss * class_weight[target.where(mask, 0)]
             if not smoothing:
                 return loss
 
         classes = Slices((logits.ndim - 1,))
-        logs = dispatch.fill(dispatch.softmax(cast(logits, dtype), mask, classes, True), mask, 0)
+        logs = fill(Softmax(classes, is_log=True)(cast(logits, dtype), mask), mask, 0)
         logs = logs if class_weight is None else logs * class_weight
         if self.is_soft:
-            loss = -(logs * cast(dispatch.fill(target, mask, 0), dtype)).sum(-1)
+            loss = -(logs * cast(fill(target, mask, 0), dtype)).sum(-1)
         if smoothing:
             loss = (1 - smoothing) * loss - smoothing / self.classes * logs.sum(-1)
         return loss

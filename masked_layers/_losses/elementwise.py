@@ -9,8 +9,9 @@ from .._core.alignment import align, check_device, from_left, from_right
 from .._core.checks import check_non_negative, check_tensor, check_values
 from .._core.dtypes import cast, loss_dtype
 from .._core.slices import Slices
-from .._kernels import dispatch
-from .._kernels.reference import LossName
+from .._kernels import shortcut
+from .._kernels.primitives.pointwise_loss import LossName, PointwiseLoss
+from .._kernels.shortcut import Described
 from .tally import Reduction, Tally, TensorReduction, reduce_loss
 from .terms import Average, Averaging, LossOptions, Terms
 
@@ -26,15 +27,44 @@ class _BinaryOptions(LossOptions, total=False):
     pos_weight: Tensor | None
 
 
-def _terms(
+def _loss(
     name: LossName,
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     weights: Tensor | None,
+    averaging: Averaging,
+    reduction: Reduction,
     delta: float = 0,
     pos_weight: Tensor | None = None,
-) -> Terms:
+) -> Tensor | Tally:
+    if weights is None and pos_weight is None and averaging.is_default() and reduction == "mean":
+        return shortcut.call(
+            _describe_mean, input, mask, target, name, delta, torch.get_default_dtype()
+        )
+    dtype, operands = _line_up(input, target, mask, weights, pos_weight)
+
+    def reduce(slices: Slices, is_mean: bool) -> Tensor:
+        return PointwiseLoss(slices, dtype, is_mean, name, delta)(*operands)
+
+    return reduce_loss(Terms(*operands[:3], reduce), averaging, reduction)
+
+
+def _describe_mean(
+    input: Tensor, mask: Tensor | None, target: Tensor, name: LossName, delta: float, _: torch.dtype
+) -> Described:
+    """The last option is the default dtype, which an integer target brings in."""
+    dtype, operands = _line_up(input, target, mask, None, None)
+    return PointwiseLoss(Slices(tuple(range(input.ndim))), dtype, True, name, delta), operands
+
+
+def _line_up(
+    input: Tensor,
+    target: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    pos_weight: Tensor | None,
+) -> tuple[torch.dtype, tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None]]:
     check_values("input", input)
     check_tensor("target", target)
     check_device("target", target, input)
@@ -48,19 +78,14 @@ def _terms(
     if pos_weight is not None:
         check_tensor("pos_weight", pos_weight)
         pos_weight = cast(from_right("pos_weight", pos_weight, input), dtype)
-    operands = (input, mask, weights, target, pos_weight)
-
-    def reduce(slices: Slices, is_mean: bool) -> Tensor:
-        return dispatch.pointwise_loss(*operands, slices, dtype, is_mean, name, delta)
-
-    return Terms(input, mask, weights, reduce)
+    return dtype, (input, mask, weights, target, pos_weight)
 
 
 @overload
 def masked_mse_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: TensorReduction = ...,
     **options: "Unpack[LossOptions]",
@@ -69,7 +94,7 @@ def masked_mse_loss(
 def masked_mse_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Literal["tally"],
     **options: "Unpack[LossOptions]",
@@ -78,7 +103,7 @@ def masked_mse_loss(
 def masked_mse_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Reduction,
     **options: "Unpack[LossOptions]",
@@ -86,7 +111,7 @@ def masked_mse_loss(
 def masked_mse_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     weights: Tensor | None = None,
     average: Average = "token",
@@ -110,15 +135,15 @@ def masked_mse_loss(
         >>> masked_mse_loss(torch.ones(2), torch.tensor([3.0, torch.nan]), torch.tensor([1, 0]))
         tensor(4.)
     """
-    terms = _terms("squared", input, target, mask, weights)
-    return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
+    averaging = Averaging(average, count_empty, segments)
+    return _loss("squared", input, target, mask, weights, averaging, reduction)
 
 
 @overload
 def masked_l1_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: TensorReduction = ...,
     **options: "Unpack[LossOptions]",
@@ -127,7 +152,7 @@ def masked_l1_loss(
 def masked_l1_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Literal["tally"],
     **options: "Unpack[LossOptions]",
@@ -136,7 +161,7 @@ def masked_l1_loss(
 def masked_l1_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Reduction,
     **options: "Unpack[LossOptions]",
@@ -144,7 +169,7 @@ def masked_l1_loss(
 def masked_l1_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     weights: Tensor | None = None,
     average: Average = "token",
@@ -158,15 +183,15 @@ def masked_l1_loss(
         >>> masked_l1_loss(torch.ones(2), torch.tensor([3.0, torch.nan]), torch.tensor([1, 0]))
         tensor(2.)
     """
-    terms = _terms("absolute", input, target, mask, weights)
-    return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
+    averaging = Averaging(average, count_empty, segments)
+    return _loss("absolute", input, target, mask, weights, averaging, reduction)
 
 
 @overload
 def masked_huber_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: TensorReduction = ...,
     **options: "Unpack[_HuberOptions]",
@@ -175,7 +200,7 @@ def masked_huber_loss(
 def masked_huber_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Literal["tally"],
     **options: "Unpack[_HuberOptions]",
@@ -184,7 +209,7 @@ def masked_huber_loss(
 def masked_huber_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Reduction,
     **options: "Unpack[_HuberOptions]",
@@ -192,7 +217,7 @@ def masked_huber_loss(
 def masked_huber_loss(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     delta: float = 1.0,
     weights: Tensor | None = None,
@@ -212,15 +237,15 @@ def masked_huber_loss(
     check_non_negative("delta", delta)
     if delta == 0:
         raise ValueError("delta must be positive, got 0. For no quadratic part use masked_l1_loss.")
-    terms = _terms("huber", input, target, mask, weights, delta)
-    return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
+    averaging = Averaging(average, count_empty, segments)
+    return _loss("huber", input, target, mask, weights, averaging, reduction, delta)
 
 
 @overload
 def masked_binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: TensorReduction = ...,
     **options: "Unpack[_BinaryOptions]",
@@ -229,7 +254,7 @@ def masked_binary_cross_entropy_with_logits(
 def masked_binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Literal["tally"],
     **options: "Unpack[_BinaryOptions]",
@@ -238,7 +263,7 @@ def masked_binary_cross_entropy_with_logits(
 def masked_binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     reduction: Reduction,
     **options: "Unpack[_BinaryOptions]",
@@ -246,7 +271,7 @@ def masked_binary_cross_entropy_with_logits(
 def masked_binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     pos_weight: Tensor | None = None,
     weights: Tensor | None = None,
@@ -265,5 +290,7 @@ def masked_binary_cross_entropy_with_logits(
         >>> masked_binary_cross_entropy_with_logits(torch.zeros(2), target, mask)
         tensor(0.6931)
     """
-    terms = _terms("binary", input, target, mask, weights, pos_weight=pos_weight)
-    return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
+    averaging = Averaging(average, count_empty, segments)
+    return _loss(
+        "binary", input, target, mask, weights, averaging, reduction, pos_weight=pos_weight
+    )

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from .._core.runtime import pytree
 from .graph import Route, mark_gate
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -34,7 +34,7 @@ class _Scaled(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         ours: list[Any] = [
-            leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Scaled)
+            leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, _Scaled)
         ]
         for tensor in ours:
             tensor.__class__ = Tensor
@@ -51,7 +51,9 @@ class _Scaled(Tensor):
 def _backward(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     losses = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
     owners: set[Owner] = set()
-    for route in [Route.of(loss) for loss in tree_leaves(losses) if isinstance(loss, Tensor)]:
+    for route in [
+        Route.of(loss) for loss in pytree.tree_leaves(losses) if isinstance(loss, Tensor)
+    ]:
         route.check_linear()
         for owner in {arrival.owner for arrival in route.arrivals}:
             owner.before_backward(route)

@@ -9,13 +9,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .._core.alignment import align, from_left
 from .._core.checks import check_choice, check_values
 from .._core.collectives import ProcessGroup, sum_over_ranks
 from .._core.dtypes import cast, loss_dtype, widest_float
-from .._core.runtime import is_free_to_read
+from .._core.runtime import is_free_to_read, pytree
 from .terms import Average, Averaging, Terms, divide, total_and_weight
 
 Reduction = Literal["mean", "sum", "none", "tally"]
@@ -77,7 +76,7 @@ class Tally:
     def of(
         cls,
         loss: Tensor,
-        mask: Tensor,
+        mask: Tensor | None,
         *,
         weights: Tensor | None = None,
         average: Average = "token",
@@ -206,7 +205,7 @@ def _mean(terms: Terms, options: Averaging) -> Tensor:
 
 def average_loss(
     loss: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     weights: Tensor | None = None,
     average: Average = "token",

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .._core.alignment import from_left, with_rank
-from .._core.checks import check_choice, check_flag, check_integers
+from .._core.checks import check_choice, check_flag, check_integers, refuse_dtensor
 from .._core.dtypes import cast, loss_dtype, widest_float
 from .._core.runtime import is_free_to_read
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._kernels.primitives.total_weight import TotalWeight
+from .._kernels.primitives.weighted_sum import WeightedSum
 
 Average = Literal["token", "sequence", "sequence_sum"]
 AVERAGES = get_args(Average)
@@ -33,6 +34,9 @@ class Averaging(NamedTuple):
     count_empty: bool
     segments: Tensor | None
 
+    def is_default(self) -> bool:
+        return self.segments is None and self.count_empty is False and self.average == "token"
+
     def check(self, x: Tensor) -> "Averaging":
         """The same options, with the segments lined up with `x`."""
         check_choice("average", self.average, AVERAGES)
@@ -41,6 +45,7 @@ class Averaging(NamedTuple):
         if segments is None:
             return self
         check_integers("segments", segments)
+        refuse_dtensor("segments", segments, "Averaging over segments")
         if segments.ndim == 1 < x.ndim and x.shape[0] == 1 and segments.shape[0] != 1:
             segments = segments.unsqueeze(0)  # one packed row, as cu_seqlens describes it
         if not from_left("segments", segments, x).ndim:
@@ -63,8 +68,7 @@ class Terms(NamedTuple):
         cls, loss: Tensor, mask: Tensor, weights: Tensor | None, counts_as: Tensor | None = None
     ) -> "Terms":
         def reduce(slices: Slices, is_mean: bool) -> Tensor:
-            dtype = loss_dtype(loss)
-            return dispatch.weighted_sum(loss, mask, weights, None, slices, dtype, is_mean, 0)
+            return WeightedSum(slices, loss_dtype(loss), is_mean)(loss, mask, weights)
 
         return cls(loss, mask, weights, reduce, counts_as)
 
@@ -85,7 +89,7 @@ class Terms(NamedTuple):
 
     def _total(self, weights: Tensor | None, slices: Slices) -> Tensor:
         wide = widest_float(self.x.device)
-        return dispatch.total_weight(self.x.detach(), self.mask, weights, None, slices, wide)
+        return TotalWeight(slices, wide)(self.x.detach(), self.mask, weights)
 
 
 def divide(total: Tensor, weight: Tensor) -> Tensor:
@@ -124,7 +128,7 @@ def _by_segment(terms: Terms, options: Averaging, segments: Tensor) -> tuple[Ten
 
     def add_up(values: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
         values = with_rank(values, segments.ndim + 1)
-        return dispatch.weighted_sum(values, mask, None, index, sequences, dtype, False, 0)
+        return WeightedSum(sequences, dtype)(values, mask, None, index)
 
     totals = terms.reduce(positions, False)
     each = add_up(totals, is_included, totals.dtype)

@@ -145,8 +145,8 @@ class Window:
             self._ever_empty = (is_empty, on_host)
         on_device, on_host = self._ever_empty
         self._ever_empty = (on_device.to(is_empty.device) | is_empty, on_host)
-        # An accelerator's answer arrives without a wait, and is seen in a later window.
-        if on_host.copy_(self._ever_empty[0], non_blocking=True):
+        # CUDA's answer arrives without a wait, and is seen in a later window.
+        if on_host.copy_(self._ever_empty[0], non_blocking=is_empty.is_cuda):
             self._has_warned = True
             warnings.warn(EMPTY_WINDOW, stacklevel=4)
 
@@ -156,7 +156,12 @@ def _rescale(parameters: Iterable[Tensor], factor: Tensor) -> None:
     if not (is_free_to_read(factor) and factor == 1):
         for parameter in parameters:
             if parameter.grad is not None:
-                parameter.grad.mul_(factor.to(parameter.grad.device))
+                parameter.grad.mul_(_beside(factor, parameter.grad))
+
+
+def _beside(factor: Tensor, grad: Tensor) -> Tensor:
+    """Narrowed before it moves, if the gradient's device lacks float64."""
+    return factor.to(widest_float(grad.device)).to(grad.device)
 
 
 def _power_of_two(value: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._core.checks import as_size, check_flag, check_non_negative
 from .._core.collectives import ProcessGroup
+from .._core.runtime import InstanceNorm, load_own_state
 from .._functional.normalization import (
     align_channels_first,
     batch_norm_of,
@@ -67,7 +67,7 @@ class _AffineNorm(nn.Module):
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        nn.Module._load_from_state_dict(self, *arguments)
+        load_own_state(self, *arguments)
         vars(self).pop("_assigned", None)
 
 
@@ -178,7 +178,7 @@ class MaskedBatchNorm(_RunningNorm):
             raise ValueError("process_group has no effect with sync=False. Pass sync=True too.")
         self.sync, self.process_group = sync, process_group
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         mask = align_channels_first(x, mask, self.num_features, min_rank=2)
         return batch_norm_of(self, x, mask, self.sync)
 
@@ -186,7 +186,7 @@ class MaskedBatchNorm(_RunningNorm):
         return f"{super().extra_repr()}, sync={self.sync}"
 
 
-class MaskedInstanceNorm(_RunningNorm, _InstanceNorm):
+class MaskedInstanceNorm(_RunningNorm, InstanceNorm):
     """Instance norm over the included positions: `layer(x, mask)` for `[N, C, *]` and `[N, *]`.
 
     It has the arguments and state dict of `nn.InstanceNorm1d`, `2d` and `3d`. Excluded positions
@@ -214,7 +214,7 @@ class MaskedInstanceNorm(_RunningNorm, _InstanceNorm):
             num_features, eps, momentum, affine, track_running_stats, device, dtype, bias
         )
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:  # type: ignore[override]
         mask = align_channels_first(x, mask, self.num_features, min_rank=3)
         return instance_norm_of(self, x, mask)
 
@@ -250,7 +250,7 @@ class MaskedGroupNorm(_AffineNorm, nn.GroupNorm):
         super().__init__(num_channels, eps, affine, bias, device, dtype)
         self.num_groups, self.num_channels = num_groups, num_channels
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:  # type: ignore[override]
         mask = align_channels_first(x, mask, self.num_channels, min_rank=2)
         return group_norm(x, mask, self.num_groups, (self.weight, self.bias), self.eps)
 

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from .._core.alignment import align, as_bool, from_left, with_rank
+from .._core.alignment import align, as_bool, check_both_distributed, from_left, with_rank
 from .._core.checks import as_size, check_flag, check_values
 from .._core.dtypes import cast, float_dtype, work_dtype
 from .._core.runtime import is_free_to_read
 from .._core.slices import Slices
 from .._functional.pooling import Mode, check_modes, concatenate, masked_pool
 from .._functional.rows import map_rows
-from .._kernels import dispatch
+from .._kernels.primitives.fill import fill
+from .._kernels.primitives.softmax import Softmax
+from .._kernels.primitives.variance import Variance
+from .._kernels.primitives.weighted_sum import WeightedSum
 
 _MAX_SCORER_WIDTH = 128
 
@@ -28,7 +31,7 @@ class MaskedPool(nn.Module):
         modes = check_modes(mode)
         self.mode = mode if isinstance(mode, str) else modes
 
-    def forward(self, x: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Tensor:
         return masked_pool(x, mask, self.mode, weights=weights)
 
     def extra_repr(self) -> str:
@@ -77,7 +80,7 @@ class MaskedAttentionPool(nn.Module):
         # A bias would shift all scores alike, which the softmax ignores.
         self.score = nn.Linear(width, heads, bias=False, device=device, dtype=dtype)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         check_values("x", x, min_rank=2)
         mask, _ = align(from_left, x, mask)
         if x.shape[-1] != self.features or (mask.ndim == x.ndim and mask.shape[-1] != 1):
@@ -85,18 +88,18 @@ class MaskedAttentionPool(nn.Module):
                 f"x must be [*, L, {self.features}] and mask [*, L], got x of shape "
                 f"{list(x.shape)} and a mask of shape {list(mask.shape)}."
             )
+        check_both_distributed("hidden.weight", self.hidden.weight, x)
         if is_free_to_read(mask) and is_free_to_read(x):
             positions = with_rank(as_bool(mask), x.ndim).squeeze(-1).expand(x.shape[:-1])
             scores = map_rows(self._score, positions, x)
         else:
-            scores = self._score(dispatch.fill(x, mask, 0))
+            scores = self._score(fill(x, mask, 0))
         slices, dtype = Slices((x.ndim - 2,), False, True), float_dtype(x)
-        attention = dispatch.softmax(cast(scores, work_dtype(x)), mask, slices, False)
+        attention = Softmax(slices)(cast(scores, work_dtype(x)), mask)
         by_head = x if self.heads == 1 else x.unflatten(-1, (self.heads, -1))
-        over = (by_head, mask, attention, None, slices, dtype)
-        pooled = [dispatch.weighted_sum(*over, False, 0)]
+        pooled = [WeightedSum(slices, dtype)(by_head, mask, attention)]
         if self.std:
-            pooled.append(dispatch.variance(*over, 0, True))
+            pooled.append(Variance(slices, dtype, 0, is_root=True)(by_head, mask, attention))
         return concatenate([part.flatten(x.ndim - 2) for part in pooled])
 
     def _score(self, x: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class MaskedSum(_Reduction):
         tensor(6.)
     """
 
-    def forward(self, x: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Tensor:
         return masked_sum(x, mask, self.dim, self.keepdim, weights=weights)
 
 
@@ -44,7 +44,7 @@ class MaskedMean(_Reduction):
         check_non_negative("eps", eps)
         self.eps = eps
 
-    def forward(self, x: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Tensor:
         return masked_mean(x, mask, self.dim, self.keepdim, weights=weights, eps=self.eps)
 
     def extra_repr(self) -> str:
@@ -65,7 +65,7 @@ class MaskedReduce(nn.Module):
         axes_lengths = check_pattern(pattern, reduction, axes_lengths)
         self.pattern, self.reduction, self.axes_lengths = pattern, reduction, axes_lengths
 
-    def forward(self, x: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Tensor:
         return reduce_by_pattern(x, mask, self.pattern, self.reduction, weights, self.axes_lengths)
 
     def extra_repr(self) -> str:

@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .._core.checks import check_values
-from .._core.runtime import uncompiled
+from .._core.runtime import pytree, uncompiled
 from .spans import beside
 from .tags import BATCH, MOVED, Extent, Mark, Origin, Tag
 from .tracker import Tracker, setting_up
@@ -146,7 +145,7 @@ def _tag_inputs(
         return x
 
     tagged = {
-        label: tree_map_only(Tensor, partial(tag, label), value)
+        label: pytree.tree_map_only(Tensor, partial(tag, label), value)
         if isinstance(value, (Tensor, dict)) or type(value) in (list, tuple)
         else value
         for label, value in inputs.items()

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from .._core.dtypes import worst_value
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._kernels.primitives.weighted_sum import WeightedSum
 from .sliding import Run
 from .spans import Span, beside, between, fill, find_spans, positions, shortest, source_of, take
 from .windows import per_axis
@@ -80,7 +80,7 @@ def adaptive_pool(
         occupied = occupied.any(axis)
     if not is_max or 0 in x.shape:
         slices = Slices(tuple(reduced))
-        y = dispatch.weighted_sum(x, beside(mask, x), None, None, slices, x.dtype, True, 0)
+        y = WeightedSum(slices, x.dtype, is_mean=True)(x, beside(mask, x))
         return y, occupied
     y = fill(x, mask, worst_value(x.dtype, True))
     for axis in reversed(reduced):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import batchnorm, conv, instancenorm, padding, pooling
 
-from .._core.alignment import as_bool, check_device, starts_alike, with_rank
+from .._core.alignment import as_bool, check_device, including_all, starts_alike, with_rank
 from .._core.checks import check_values
+from .._core.runtime import BatchNorm, InstanceNorm, has_forward_hooks
 from .._functional import normalization
 from .._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from .._nn.pooling import MaskedAttentionPool, MaskedPool
@@ -20,6 +20,15 @@ from .spans import fill
 from .windows import per_axis, transposed, windows_of
 
 Masked = tuple[Tensor, Tensor]
+
+
+def _of_each_rank(name: str) -> tuple[type[nn.Module], ...]:
+    return tuple(getattr(nn, f"{name}{rank}d") for rank in (1, 2, 3))
+
+
+CONVOLUTIONS = (*_of_each_rank("Conv"), *_of_each_rank("ConvTranspose"))
+MAX_POOLS, AVERAGE_POOLS = _of_each_rank("MaxPool"), _of_each_rank("AvgPool")
+POWER_POOLS, ADAPTIVE_MAX_POOLS = _of_each_rank("LPPool"), _of_each_rank("AdaptiveMaxPool")
 
 
 class MaskedSequential(nn.Sequential):
@@ -39,10 +48,13 @@ class MaskedSequential(nn.Sequential):
         (torch.Size([2, 8, 19]), tensor([19, 10]))
     """
 
-    def forward(self, x: Tensor, mask: Tensor) -> Masked:  # type: ignore[override]
+    def forward(self, x: Tensor, mask: Tensor | None) -> Masked:  # type: ignore[override]
         if not torch.compiler.is_compiling() and (outer := tracker.current()) is not None:
             return outer.run_by_own_mask(self.forward, x, mask)
         check_values("x", x, min_rank=2)
+        if mask is None:  # of size 1, so that no layer has anything to mask
+            y, kept, _ = _run_all(self, x, including_all(x), True)
+            return y, kept.squeeze(1).expand(y.shape[0], *y.shape[2:])
         check_values("mask", mask)
         check_device("mask", mask, x)
         wanted = (x.shape[0], *x.shape[2:])
@@ -65,9 +77,9 @@ def _run_all(layers: Any, x: Tensor, mask: Tensor, is_clean: bool) -> tuple[Tens
     """`is_clean` says that `x` is 0 where excluded, which spares a pass."""
     is_finite = is_clean
     for layer in layers:
-        if _is_stock(layer, nn.Sequential) and not _has_hooks(layer):
+        if _is_stock(layer, nn.Sequential) and not has_forward_hooks(layer):
             x, mask, is_clean = _run_all(layer, x, mask, is_clean)
-        elif isinstance(layer, conv._ConvNd) and _is_stock(layer, nn.Module):
+        elif isinstance(layer, CONVOLUTIONS) and _is_stock(layer, nn.Module):
             (x, mask), is_clean = _convolve(layer, x, mask, is_clean), False
         elif (rule := _find_rule(layer)) is not None:
             (x, mask), is_clean = rule(layer, x, mask), True
@@ -84,10 +96,6 @@ def _is_stock(layer: nn.Module, kind: Any) -> bool:
         and type(layer).forward.__module__.startswith("torch.nn.")
         and "forward" not in layer.__dict__
     )
-
-
-def _has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def _rank(layer: nn.Module, x: Tensor) -> int:
@@ -116,11 +124,11 @@ def _pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
     _refuse_indices(layer)
     options = (getattr(layer, "padding", 0), getattr(layer, "dilation", 1), layer.ceil_mode)
     windows = windows_of(_rank(layer, x), layer.kernel_size, layer.stride, *options)
-    if isinstance(layer, pooling._MaxPoolNd):
+    if isinstance(layer, MAX_POOLS):
         return sliding.max_pool(layer, x, mask, windows)
-    if isinstance(layer, pooling._AvgPoolNd) and not getattr(layer, "divisor_override", None):
+    if isinstance(layer, AVERAGE_POOLS) and not getattr(layer, "divisor_override", None):
         return sliding.average_pool(layer, x, mask, windows, layer.count_include_pad)
-    if isinstance(layer, pooling._LPPoolNd) and layer.ceil_mode:
+    if isinstance(layer, POWER_POOLS) and layer.ceil_mode:
         raise ValueError(f"{layer} cannot be masked with ceil_mode=True.")
     y, mask = sliding.convolve(layer, x, mask, windows, "constant", False)
     return fill(y, mask), mask
@@ -134,7 +142,7 @@ def _refuse_indices(layer: nn.Module) -> None:
 def _adaptive_pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
     _refuse_indices(layer)
     sizes = per_axis(layer.output_size, _rank(layer, x))
-    return resizing.adaptive_pool(x, mask, sizes, isinstance(layer, pooling._AdaptiveMaxPoolNd))
+    return resizing.adaptive_pool(x, mask, sizes, isinstance(layer, ADAPTIVE_MAX_POOLS))
 
 
 def _pad(layer: Any, x: Tensor, mask: Tensor) -> Masked:
@@ -157,7 +165,7 @@ def _normalise(layer: Any, x: Tensor, mask: Tensor) -> Masked:
     if isinstance(layer, nn.GroupNorm):
         affine = (layer.weight, layer.bias)
         return normalization.group_norm(x, mask, layer.num_groups, affine, layer.eps), mask
-    if isinstance(layer, instancenorm._InstanceNorm):
+    if isinstance(layer, InstanceNorm):
         return normalization.instance_norm_of(layer, x, mask), mask
     is_synced = isinstance(layer, nn.SyncBatchNorm)
     return normalization.batch_norm_of(layer, x, mask, is_synced), mask
@@ -227,10 +235,10 @@ def _checked(layer: nn.Module, y: Any, mask: Tensor) -> Masked:
 
 
 _PAD_MODES = (
-    (padding._ConstantPadNd, "constant"),
-    (padding._ReflectionPadNd, "reflect"),
-    (padding._ReplicationPadNd, "replicate"),
-    (padding._CircularPadNd, "circular"),
+    (_of_each_rank("ConstantPad"), "constant"),
+    (_of_each_rank("ReflectionPad"), "reflect"),
+    (_of_each_rank("ReplicationPad"), "replicate"),
+    (_of_each_rank("CircularPad"), "circular"),
 )
 Rule = Callable[[Any, Tensor, Tensor], Masked]
 _OURS: tuple[tuple[Any, Rule], ...] = (
@@ -239,19 +247,19 @@ _OURS: tuple[tuple[Any, Rule], ...] = (
     ((MaskedMean, MaskedSum), _reduce),
 )
 _CALLED: tuple[tuple[Any, Rule], ...] = (
-    ((pooling._MaxPoolNd, pooling._AvgPoolNd, pooling._LPPoolNd), _pool),
+    ((*MAX_POOLS, *AVERAGE_POOLS, *POWER_POOLS), _pool),
     ((nn.RNNBase,), _recur),
     ((nn.Upsample,), _upsample),
 )
 # These are computed from the layer's attributes, so one with hooks is tracked instead.
 _REPLACED: tuple[tuple[Any, Rule], ...] = (
-    ((batchnorm._BatchNorm, instancenorm._InstanceNorm, nn.GroupNorm), _normalise),
-    ((pooling._AdaptiveAvgPoolNd, pooling._AdaptiveMaxPoolNd), _adaptive_pool),
-    (tuple(kind for kind, _ in _PAD_MODES), _pad),
+    ((BatchNorm, InstanceNorm, nn.GroupNorm), _normalise),
+    ((*_of_each_rank("AdaptiveAvgPool"), *ADAPTIVE_MAX_POOLS), _adaptive_pool),
+    (tuple(kind for kinds, _ in _PAD_MODES for kind in kinds), _pad),
 )
-_MIXING = (conv._ConvNd, *(kind for kinds, _ in _CALLED + _REPLACED for kind in kinds))
+_MIXING = (*CONVOLUTIONS, *(kind for kinds, _ in _CALLED + _REPLACED for kind in kinds))
 _UNMASKABLE = (
-    *(MaskedReduce, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, pooling._MaxUnpoolNd),
+    *(MaskedReduce, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, *_of_each_rank("MaxUnpool")),
     *(nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer),
 )
 
@@ -265,7 +273,7 @@ def _find_rule(layer: nn.Module) -> Rule | None:
     for kinds, rule in _OURS:
         if isinstance(layer, kinds):
             return rule
-    for kinds, rule in _CALLED + (() if _has_hooks(layer) else _REPLACED):
+    for kinds, rule in _CALLED + (() if has_forward_hooks(layer) else _REPLACED):
         if _is_stock(layer, kinds):
             return rule
     forward = type(layer).forward

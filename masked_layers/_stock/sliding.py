@@ -1,7 +1,7 @@
 """Convolutions and pools. The stock operation runs once, on samples placed so that it is right."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -174,22 +174,42 @@ def _overlap(low: Tensor, kernel: int, start: Any, stop: Any) -> Tensor:
     return (kernel - (start - low).clamp_min(0) - (low + kernel - stop).clamp_min(0)).clamp_min(0)
 
 
+@overload
 def window_mask(
     mask: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes = ...,
+    padding: Sizes | str = ...,
+    dilation: Sizes = ...,
+    *,
+    ceil_mode: bool = ...,
+) -> Tensor: ...
+@overload
+def window_mask(
+    mask: None,
+    kernel_size: Sizes,
+    stride: Sizes = ...,
+    padding: Sizes | str = ...,
+    dilation: Sizes = ...,
+    *,
+    ceil_mode: bool = ...,
+) -> None: ...
+def window_mask(
+    mask: Tensor | None,
     kernel_size: Sizes,
     stride: Sizes = 1,
     padding: Sizes | str = 0,
     dilation: Sizes = 1,
     *,
     ceil_mode: bool = False,
-) -> Tensor:
+) -> Tensor | None:
     """The mask after a convolution or a pool, as `MaskedSequential` returns it.
 
     An output is included if it exists when the sample runs alone, unless its window holds a hole
     and nothing included. Slicing the mask by the stride gives other lengths.
 
     Args:
-        mask: `[N, *]`, with one axis for each of the window's.
+        mask: `[N, *]`, with one axis for each of the window's. None gives None.
         kernel_size, stride, padding, dilation, ceil_mode: As in torch's layers: a number, or one
             for each axis. `padding` may be "same" or "valid". A pool's stride must be given.
 
@@ -198,6 +218,8 @@ def window_mask(
         >>> window_mask(once, 3, stride=2).sum(1)
         tensor([9, 4])
     """
+    if mask is None:
+        return None
     check_values("mask", mask, min_rank=2)
     check_flag("ceil_mode", ceil_mode)
     rank = mask.ndim - 1

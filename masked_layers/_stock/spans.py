@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .._core.runtime import is_free_to_read
-from .._kernels import dispatch
+from .._core.transfers import send
+from .._kernels.primitives.fill import Fill
 
 
 class Span(NamedTuple):
@@ -34,11 +35,11 @@ def between(start: Tensor, length: Tensor, size: int, axis: int) -> Tensor:
 
 
 def beside(tensor: Tensor, x: Tensor) -> Tensor:
-    return tensor if tensor.device == x.device else tensor.to(x.device, non_blocking=True)
+    return send(tensor, x.device)
 
 
 def fill(x: Tensor, mask: Tensor, value: float = 0) -> Tensor:
-    return dispatch.fill(x, beside(mask, x), value)
+    return Fill(value)(x, beside(mask, x))
 
 
 def find_spans(mask: Tensor, shape: Sequence[int], axes: Sequence[int]) -> dict[int, Span]:

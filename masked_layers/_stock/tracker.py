@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .._core import runtime
 from .._core.alignment import as_bool
 from .._kernels import dispatch
+from .._kernels.primitives.fill import fill
 from . import flow
 from .calls import LAYERS, MASKED_FORMS, REORDERED, Site
 from .tags import BATCH, Extents, Mark, Tag, UnknownMaskError
@@ -40,7 +41,16 @@ def watched_by(tracker: "Tracker | None") -> Iterator[None]:
 def _observe(primitive: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """The primitives' kernels are no torch functions, so they report here."""
     tracker = current()
-    return None if tracker is None else tracker.call("primitive", primitive, arguments, {})
+    return (
+        None
+        if tracker is None
+        else tracker.call(
+            "primitive",
+            lambda *a: primitive.outputs(*a[:-1]),
+            (*arguments, getattr(primitive, "slices", None)),
+            {},
+        )
+    )
 
 
 class Tracker(TorchFunctionMode):
@@ -227,7 +237,7 @@ def setting_up(model: nn.Module, mask: Tensor) -> Iterator[tuple[Tracker, Tensor
 def run_layer(layer: nn.Module, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """The output of a layer that takes no mask, and its mask. Masks have their tensor's rank."""
     with setting_up(layer, mask) as (tracker, on_host):
-        x = dispatch.fill(x, mask, 0)
+        x = fill(x, mask, 0)
         tracker.mark(x, on_host)
     y = tracker.run(layer, x)
     tag = tracker.tag_of(y)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._core.alignment import as_bool, check_device, fits
-from .._core.checks import check_tensor
+from .._core.checks import check_tensor, refuse_dtensor
 from .._core.dtypes import cast, float_dtype
-from .._kernels import dispatch
+from .._kernels.primitives.fill import fill
 
 POINT, FRAME = (3,), (4, 4)
 
@@ -14,10 +14,21 @@ POINT, FRAME = (3,), (4, 4)
 def check_items(name: str, items: Tensor, form: tuple[int, ...] = POINT) -> None:
     """Require `[*, N, 3]`, or `[*, N, 4, 4]` for frames."""
     check_tensor(name, items)
+    refuse_dtensor(name, items, "This function")
     if items.ndim <= len(form) or tuple(items.shape[-len(form) :]) != form:
         fix = "Put the coordinates last." if form == POINT else "frames_from_points makes them."
         wanted = ", ".join([str(size) for size in form])
         raise ValueError(f"{name} must be [*, N, {wanted}], got {list(items.shape)}. {fix}")
+
+
+def check_points(name: str, points: Tensor) -> None:
+    """Require `[*, N, D]`, of any dimension."""
+    check_tensor(name, points)
+    if points.ndim < 2 or points.shape[-1] == 0:
+        raise ValueError(
+            f"{name} must be [*, N, D] with D of 1 or more, got {list(points.shape)}. "
+            f"For points on a line, pass {name}[..., None]."
+        )
 
 
 def spanning(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) -> Tensor:
@@ -32,8 +43,10 @@ def spanning(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) 
     return tensor.expand(shape)
 
 
-def mask_of(name: str, mask: Tensor, items: Tensor, form: tuple[int, ...] = POINT) -> Tensor:
+def mask_of(name: str, mask: Tensor | None, items: Tensor, form: tuple[int, ...] = POINT) -> Tensor:
     """The mask as bool `[*, N]`."""
+    if mask is None:
+        return items.new_ones(items.shape[: -len(form)], dtype=torch.bool)
     return spanning(name, as_bool(mask, name), items.shape[: -len(form)], items)
 
 
@@ -63,4 +76,4 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 def cleaned(items: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
     """In `dtype`, and 0 where excluded."""
-    return dispatch.fill(cast(items, dtype), mask, 0)
+    return fill(cast(items, dtype), mask, 0)

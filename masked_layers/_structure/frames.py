@@ -5,12 +5,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._core import dtypes
 from .._core.alignment import as_bool
 from .._core.axes import pad_axis
 from .._core.checks import check_non_negative, check_positive
 from .._core.dtypes import cast, widest_float
 from .._core.slices import Slices
-from .._kernels import dispatch
+from .._kernels.plain import add_product
+from .._kernels.primitives.fill import fill
+from .._kernels.primitives.norm import Norm
+from .._kernels.primitives.total_weight import TotalWeight
 from .arguments import (
     FRAME,
     at_least_float32,
@@ -27,7 +31,9 @@ from .superposition import centred
 _STRAIGHT = 1e-6  # the sine of an angle that spans no plane
 
 
-def frames_from_points(before: Tensor, origin: Tensor, after: Tensor, mask: Tensor) -> Tensor:
+def frames_from_points(
+    before: Tensor, origin: Tensor, after: Tensor, mask: Tensor | None
+) -> Tensor:
     """The frame at each `origin`, as AlphaFold 2 builds it from a residue's N, CA and C.
 
     Its x axis points to `after`, and `before` lies in its xy plane, at positive y. Where the three
@@ -60,7 +66,7 @@ def frames_from_points(before: Tensor, origin: Tensor, after: Tensor, mask: Tens
     z = _direction(_cross(x, _direction(before - origin, aside, 0)), _cross(x, aside), _STRAIGHT)
     upper = torch.stack([x, _cross(z, x), z, origin], -1)
     frames = torch.cat([upper, last_row.expand(*mask.shape, 1, 4)], -2)
-    return dispatch.fill(cast(frames, dtype), mask, 0)
+    return fill(cast(frames, dtype), mask, 0)
 
 
 def _cross(a: Tensor, b: Tensor) -> Tensor:
@@ -75,10 +81,10 @@ def _direction(vector: Tensor, otherwise: Tensor, shortest: float) -> Tensor:
 def fape(
     frames: Tensor,
     target_frames: Tensor,
-    frame_mask: Tensor,
+    frame_mask: Tensor | None,
     points: Tensor,
     target_points: Tensor,
-    point_mask: Tensor,
+    point_mask: Tensor | None,
     *,
     pair_mask: Tensor | None = None,
     clamp: float | None = 10.0,
@@ -134,7 +140,7 @@ def fape(
     dtype = at_least_float32(result_dtype(frames, target_frames, points, target_points))
     into, found = _into_frames(frames, frame_mask, points, point_mask)
     into_target, true = _into_frames(target_frames, frame_mask, target_points, point_mask)
-    # So that one matrix product gives every difference. In float64 it neither cancels nor is TF32.
+    # So that one matrix product gives every difference.
     rows, columns = torch.cat([into, -into_target], -1), torch.cat([found, true], -1)
     # A fourth coordinate, which meets the points' last column of ones, adds eps to each square.
     fourth = pad_axis(torch.full_like(rows[..., :1, :1], eps**0.5), rows.ndim - 1, 7, 0)
@@ -156,16 +162,27 @@ def _into_frames(
     return inverse, torch.cat([points, torch.ones_like(points[..., :1])], -1)
 
 
+def _products(rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
+    """`rows @ columns` in `dtype`. Where float64 is slow it is spelled out, to keep TF32 away."""
+    if dtypes.is_float64_cheap(rows.device) or dtype == torch.float64:
+        return cast(rows @ columns, dtype)
+    lefts, rights = cast(rows, dtype).split(1, -1), cast(columns, dtype).split(1, -2)
+    total = lefts[0] * rights[0]
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        total = add_product(total, left, right)
+    return total
+
+
 def _sum_errors(
     clamp: float | None, dtype: torch.dtype, rows: Side, columns: Side, pairs: Tensor
 ) -> Tensor:
     """Each frame's total error and its number of pairs."""
     *leading, count, _ = rows.features.shape
-    products = rows.features.reshape(*leading, 4 * count, 8) @ columns.features.mT
-    offsets = cast(products, dtype).reshape(*leading, count, 4, pairs.shape[-1])
-    errors = dispatch.norm(offsets, pairs.unsqueeze(-2), Slices((pairs.ndim - 1,)), True)
+    products = _products(rows.features.reshape(*leading, 4 * count, 8), columns.features.mT, dtype)
+    offsets = products.reshape(*leading, count, 4, pairs.shape[-1])
+    errors = Norm(Slices((pairs.ndim - 1,)), is_root=True)(offsets, pairs.unsqueeze(-2))
     errors = errors if clamp is None else errors.clamp_max(clamp)
-    total = cast(errors.sum(-1), products.dtype)
+    total = cast(errors.sum(-1), rows.features.dtype)
     slices = Slices((pairs.ndim - 1,))
-    size = dispatch.total_weight(errors.detach(), pairs, None, None, slices, total.dtype)
+    size = TotalWeight(slices, total.dtype)(errors.detach(), pairs)
     return torch.stack([total, size], -1)

@@ -63,7 +63,7 @@ def _whole(features: Tensor) -> Side:
 def _trimmed(features: Tensor, mask: Tensor) -> tuple[Side, Tensor]:
     """The included items first and in order, as far as the longest sample needs."""
     if not is_free_to_read(mask):
-        return _whole(features), mask
+        return _whole(features), mask.clone()  # backward may read it, after the user changed it
     order = mask.logical_not().argsort(stable=True, dim=1)[:, : int(mask.sum(1).max())]
     chosen = features.gather(1, order.unsqueeze(2).expand(-1, -1, features.shape[2]))
     return Side(chosen, order), mask.gather(1, order)
@@ -82,7 +82,9 @@ def _reduce_group(
     rows, row_mask = _trimmed(row_features, row_mask)
     columns, column_mask = _trimmed(column_features, column_mask)
 
-    def reduce_block(part: slice, features: Tensor, others: Tensor) -> Tensor:
+    def reduce_block(
+        part: slice, features: Tensor, others: Tensor, pair_mask: Tensor | None
+    ) -> Tensor:
         pairs, positions = row_mask[:, part, None] & column_mask[:, None], rows.positions[:, part]
         if pair_mask is not None:
             lines = pair_mask.gather(1, positions.unsqueeze(2).expand(-1, -1, pair_mask.shape[2]))
@@ -92,10 +94,10 @@ def _reduce_group(
     height = max(1, budget // max(1, column_mask.numel()))
     parts = [slice(start, start + height) for start in range(0, max(1, row_mask.shape[1]), height)]
     if is_recomputed:
-        found = _Recomputed.apply(reduce_block, parts, rows.features, columns.features)
+        found = _Recomputed.apply(reduce_block, parts, rows.features, columns.features, pair_mask)
     else:
         found = torch.cat(
-            [reduce_block(p, rows.features[:, p], columns.features) for p in parts], 1
+            [reduce_block(p, rows.features[:, p], columns.features, pair_mask) for p in parts], 1
         )
     result = found.new_zeros(*row_features.shape[:2], found.shape[2])
     return result.scatter(1, rows.positions.unsqueeze(2).expand_as(found), found)
@@ -106,12 +108,17 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, function: Callable[..., Tensor], parts: list[slice], rows: Tensor, columns: Tensor
+        ctx: Any,
+        function: Callable[..., Tensor],
+        parts: list[slice],
+        rows: Tensor,
+        columns: Tensor,
+        pair_mask: Tensor | None,
     ) -> Tensor:
         ctx.function, ctx.parts = function, parts
-        ctx.save_for_backward(rows, columns)
+        ctx.save_for_backward(rows, columns, pair_mask)  # so that autograd sees a change to it
         for part in parts:
-            found = function(part, rows[:, part], columns)
+            found = function(part, rows[:, part], columns, pair_mask)
             if part is parts[0]:
                 result = found.new_empty(*rows.shape[:2], found.shape[2])
             result[:, part] = found
@@ -119,13 +126,13 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, columns), create_graph = ctx.saved_tensors, torch.is_grad_enabled()
+        (rows, columns, pair_mask), create_graph = ctx.saved_tensors, torch.is_grad_enabled()
         grad_rows, grad_columns = grad.new_zeros(rows.shape), grad.new_zeros(columns.shape)
         for part in ctx.parts:
             with torch.enable_grad(), without_autocast(grad):
                 inputs = [t.clone().requires_grad_() for t in (rows[:, part], columns)]
-                result = ctx.function(part, *inputs)
+                result = ctx.function(part, *inputs, pair_mask)
             found = torch.autograd.grad(result, inputs, grad[:, part], create_graph=create_graph)
             grad_rows[:, part] = found[0]
             grad_columns += found[1]
-        return None, None, grad_rows, grad_columns
+        return None, None, grad_rows, grad_columns, None

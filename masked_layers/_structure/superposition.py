@@ -12,13 +12,15 @@ from .._core.checks import check_flag
 from .._core.dtypes import cast, widest_float
 from .._core.runtime import may_be_differentiated, without_autocast
 from .._core.slices import Slices
-from .._kernels import dispatch
-from .._kernels.reference import safe_sqrt
+from .._kernels.plain import safe_sqrt
+from .._kernels.primitives.edge import Edge
+from .._kernels.primitives.fill import fill
+from .._kernels.primitives.weighted_sum import WeightedSum
 from .arguments import check_items, cleaned, mask_of, matching, result_dtype, spanning
 
 
 def superpose(
-    points: Tensor, target: Tensor, mask: Tensor, *, weights: Tensor | None = None
+    points: Tensor, target: Tensor, mask: Tensor | None, *, weights: Tensor | None = None
 ) -> Tensor:
     """`points`, turned and shifted onto `target` with the least squared error. It never mirrors.
 
@@ -40,13 +42,13 @@ def superpose(
     """
     dtype, points, target, mask, weights = _prepare(points, target, mask, weights)
     moved, _, centre = _fit(points, target, mask, weights)
-    return dispatch.fill(cast(moved + centre, dtype), mask, 0)
+    return fill(cast(moved + centre, dtype), mask, 0)
 
 
 def rmsd(
     points: Tensor,
     target: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     *,
     weights: Tensor | None = None,
     align: bool = True,
@@ -74,7 +76,7 @@ def rmsd(
 
 
 def _prepare(
-    points: Tensor, target: Tensor, mask: Tensor, weights: Tensor | None
+    points: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None
 ) -> tuple[torch.dtype, Tensor, Tensor, Tensor, Tensor | None]:
     check_items("points", points)
     target, mask = matching("target", target, points), mask_of("mask", mask, points)
@@ -86,15 +88,15 @@ def _prepare(
 
 def _mean(values: Tensor, mask: Tensor, weights: Tensor | None) -> Tensor:
     slices = Slices((values.ndim - 2,), True)
-    return dispatch.weighted_sum(values, mask, weights, None, slices, values.dtype, True, 0)
+    return WeightedSum(slices, values.dtype, is_mean=True)(values, mask, weights)
 
 
 def centred(points: Tensor, mask: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     """The points about their centre, and the centre. Coincident points give exact zeros."""
     counts = mask if weights is None else mask & (weights != 0)
-    first = dispatch.edge(points.detach(), counts, None, Slices((points.ndim - 2,), True), False)
+    first = Edge(Slices((points.ndim - 2,), True), is_last=False)(points.detach(), counts)
     offset = _mean(points - first, mask, weights)
-    return dispatch.fill(points - first - offset, mask, 0), first + offset
+    return fill(points - first - offset, mask, 0), first + offset
 
 
 def _fit(

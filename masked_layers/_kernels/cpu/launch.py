@@ -1,49 +1,98 @@
 """Calling a compiled kernel."""
 
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._core.runtime import empty_on_cpu
-from ..._core.slices import Slices
-from ..operands import Kernel
+from ..._core.runtime import FREED, empty_on_cpu
+from ..operands import Launch, Operand, forms_of
 from . import library
 from .plan import Plan, plan
 
-
-class BadValueError(ValueError):
-    """A kernel met a mask value, weight or index that the rules forbid."""
+BAD_VALUE = "A mask, weight or index holds a value that is not allowed."
 
 
-def execute(planned: Plan, numbers: tuple[float, ...], addresses: list[int]) -> Any:
-    """Allocate the outputs and fill them. Several come as a tuple."""
+class Call(NamedTuple):
+    plan: Plan
+    numbers: tuple[float, ...]  # the options, in the kernel's order
+    forms: list[Any]  # of the inputs
+    gradients: dict[Hashable, "OneKernel | None"]  # how backward went for a call like this one
+
+
+def prepare(launch: Launch, inputs: Sequence[Operand]) -> Call | None:
+    """None if the kernel does not take such inputs."""
+    kernel, slices, dtypes, options = launch
+    forms = forms_of(inputs)
+    planned = plan(kernel, slices, dtypes, *forms)
+    if planned is None:
+        return None
+    return Call(planned, tuple([options[name] for name in planned.options]), forms, {})
+
+
+def execute(call: Call, inputs: Sequence[Any]) -> Any:
+    """Allocate the outputs and fill them. Several come as a tuple, and None means a bad value."""
+    (packed, _, reaches, forms, is_parallel), numbers, _, _ = call
+    addresses = []
+    for tensor in inputs:
+        if tensor is not None:
+            itemsize, reach = reaches[len(addresses)]
+            if tensor.storage_offset() * itemsize + reach > tensor.untyped_storage().nbytes():
+                raise RuntimeError(FREED)
+            addresses.append(tensor.data_ptr())
     outputs = []
-    for shape, strides, dtype in planned.outputs:
+    for shape, strides, dtype in forms:
         output = empty_on_cpu(shape, strides, dtype)
         outputs.append(output)
         addresses.append(output.data_ptr())
-    threads = torch.get_num_threads() if planned.is_parallel else 1
-    assert library.loaded is not None
-    if library.loaded.module.run(planned.packed, threads, numbers, *addresses):
-        raise BadValueError("A mask, weight or index holds a value that is not allowed.")
+    threads = torch.get_num_threads() if is_parallel else 1
+    if library.loaded.module.run(packed, threads, numbers, *addresses):  # type: ignore[union-attr]
+        return None
     return output if len(outputs) == 1 else tuple(outputs)
 
 
-def launch(
-    kernel: Kernel,
-    slices: Slices,
-    dtypes: tuple[torch.dtype, ...],
-    numbers: tuple[float, ...],
-    *inputs: Any,
-) -> Any:
-    """Plan and execute. If the kernel does not read `x`, its `Form` will do."""
-    forms: list[Any] = []
-    addresses = []
-    for tensor in inputs:
-        if isinstance(tensor, Tensor):
-            if forms or kernel.reads_x:
-                addresses.append(tensor.data_ptr())
-            tensor = (tensor.shape, tensor.stride(), tensor.dtype)
-        forms.append(tensor)
-    return execute(plan(kernel, slices, dtypes, *forms), numbers, addresses)
+def _executed(call: Call, inputs: Sequence[Any]) -> Any:
+    if (result := execute(call, inputs)) is None:
+        raise ValueError(BAD_VALUE)
+    return result
+
+
+class OneKernel(NamedTuple):
+    """A backward pass that is one kernel on tensors at hand, so that it needs no more planning."""
+
+    call: Call
+    sources: list[int]  # of its inputs, among those tensors
+    place: int  # of its output, among the gradients
+
+    def repeat(self, tensors: Sequence[Tensor | None], count: int) -> tuple[Tensor | None, ...]:
+        gradients: list[Tensor | None] = [None] * count
+        gradients[self.place] = _executed(self.call, [tensors[i] for i in self.sources])
+        return tuple(gradients)
+
+
+class NotedRun:
+    """Runs kernels, and notes what they read of `tensors`."""
+
+    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+        self._tensors = tensors
+        self._runs: list[tuple[Call, Sequence[Operand], Any]] = []
+
+    def __call__(self, launch: Launch, *inputs: Operand) -> Any:
+        """If the kernel does not read `x`, its `Form` will do."""
+        call, read = prepare(launch, inputs), inputs if launch.kernel.reads_x else inputs[1:]
+        assert call is not None, "backward takes what forward took"
+        self._runs.append((call, read, _executed(call, read)))
+        return self._runs[-1][2]
+
+    def summary(self, gradients: Sequence[Tensor | None]) -> OneKernel | None:
+        places = [place for place, gradient in enumerate(gradients) if gradient is not None]
+        if len(self._runs) != 1 or len(places) != 1 or gradients[places[0]] is not self._runs[0][2]:
+            return None
+        call, read, _ = self._runs[0]
+        sources = [
+            [i for i, t in enumerate(self._tensors) if t is x] for x in read if x is not None
+        ]
+        # A tensor that stands in two places this time may be two tensors next time.
+        is_clear = all(len(found) == 1 for found in sources)
+        return OneKernel(call, [found[0] for found in sources], places[0]) if is_clear else None

@@ -1,7 +1,10 @@
-"""Packing a view into the `Plan` of native/job.h, once for each combination of shapes."""
+"""Packing a view into the `Plan` of native/job.h, once for each combination of shapes.
+
+The compiled module says where each field lies, and what its limits are.
+"""
 
 import math
-from array import array
+import struct
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -27,17 +30,17 @@ from ..operands import (
 )
 from . import library
 
-MAX_AXES = 8
 # The pieces of an ordered sum must not depend on any size. Others are cut for speed.
-ORDERED_PIECE, ORDERED_PIECE_OUTER = 4096, 32
+ORDERED_PIECE_OUTER = 32
 FREE_PIECE, MIN_FREE_LINES = 2**14, 256
 MIN_ENTRIES_FOR_THREADS = 2**15
 _UNCUT = 2**62
 
 
 class Plan(NamedTuple):
-    fits: bool  # whether the kernel takes such inputs at all
     packed: bytes
+    options: tuple[str, ...]
+    reaches: list[tuple[int, int]]  # of each input that is read: an entry's bytes, and all bytes
     outputs: list[Form]
     is_parallel: bool
 
@@ -48,11 +51,15 @@ def plan(
     slices: Slices,
     dtypes: tuple[torch.dtype, ...],
     *inputs: tuple[torch.Size, tuple[int, ...], torch.dtype] | None,
-) -> Plan:
-    """How to run the kernel on inputs of these forms, with outputs of these `dtypes`."""
-    forms = input_forms(kernel, inputs)
-    if not (fits(kernel, slices, forms) and _is_small_enough(forms[X], slices)):
-        return Plan(False, b"", [], False)
+) -> Plan | None:
+    """How to run the kernel on inputs of these forms, or None if it does not take them."""
+    native, forms = library.loaded, input_forms(kernel, inputs)
+    assert native is not None
+    if kernel.name not in native.kernels:
+        return None
+    max_axes = native.constants["max_axes"]
+    if not (fits(kernel, slices, forms) and _is_small_enough(forms[X], slices, max_axes)):
+        return None
     x, outputs, present, all_strides, per_slice = lay_out(kernel, slices, dtypes, forms)
     if kernel.lists:
         slices = slices._replace(segments=None)
@@ -66,46 +73,61 @@ def plan(
         return [axis.size, *steps]
 
     def pack_all(axes: list[Axis]) -> list[int]:
-        unused = [0] * (SLOTS + 1) * (MAX_AXES - len(axes))
         size = math.prod([axis.size for axis in axes])
-        return [len(axes), size, *[field for axis in axes for field in pack(axis)], *unused]
+        return [len(axes), size, *[field for axis in axes for field in pack(axis)]]
 
     values = (X, GRAD) if kernel.has_wide_statistics else (X, WEIGHTS, OTHER, EXTRA, GRAD)
-    is_double = any(forms[slot].dtype == torch.float64 for slot in values if slot in forms)
+    steps = dict(zip(present, view.columns.strides, strict=True))
     # Lines are listed by rank anyway. Along the columns it takes a copy, which pooling asks for.
     by_rank = is_ordered and len(slices.axes) == 1
     if view.reduces_columns:
-        by_rank = by_rank and slices.is_pooled and pack(view.columns)[1 + MASK] != 0
-    steps = dict(zip(present, view.columns.strides, strict=True))
-    is_plain = all(
-        present[slot].dtype == torch.float32 and steps[slot] == 1
-        for slot in (X, GRAD, OUT)
-        if slot in present and slot not in per_slice
-    )
-    assert library.loaded is not None
-    number = library.loaded.module.kernel_names().index(kernel.name)
-    fields = [
-        *(number, is_double, view.reduces_columns, by_rank, slices.segments is not None),
-        is_plain,
-        math.prod(outputs[0].shape) * dtypes[0].itemsize,
-        *([_UNCUT] * 3 if kernel.is_sequential else _piece(view, is_ordered)),
-        *[DTYPES.index(present[s].dtype) if s in present else len(DTYPES) for s in range(SLOTS)],
-        *(*pack(view.lines), *pack(view.columns), *pack_all(view.kept), *pack_all(view.planes)),
-    ]
+        by_rank = by_rank and slices.is_pooled and steps[MASK] != 0
+    piece = _piece(view, is_ordered, native.constants["ordered_piece"])
+    piece = (_UNCUT, _UNCUT, _UNCUT) if kernel.is_sequential else piece
+    fields: dict[str, int | list[int]] = {
+        "kernel": list(native.kernels).index(kernel.name),
+        "is_double": any(forms[slot].dtype == torch.float64 for slot in values if slot in forms),
+        "reduces_columns": view.reduces_columns,
+        "by_rank": by_rank,
+        "has_segments": slices.segments is not None,
+        "is_plain": all(
+            present[slot].dtype == torch.float32 and steps[slot] == 1
+            for slot in (X, GRAD, OUT)
+            if slot in present and slot not in per_slice
+        ),
+        "out_bytes": math.prod(outputs[0].shape) * dtypes[0].itemsize,
+        "piece_planes": piece[0],
+        "piece_lines": piece[1],
+        "piece_columns": piece[2],
+        "dtype": [
+            DTYPES.index(present[slot].dtype) if slot in present else len(DTYPES)
+            for slot in range(SLOTS)
+        ],
+        "lines": pack(view.lines),
+        "columns": pack(view.columns),
+        "kept": pack_all(view.kept),
+        "planes": pack_all(view.planes),
+    }
+    packed = bytearray(native.constants["plan_bytes"])
+    for name, offset in native.offsets.items():
+        field = fields[name]
+        numbers = field if isinstance(field, list) else [field]
+        struct.pack_into(f"{len(numbers)}q", packed, offset, *numbers)
+    reaches = [(form.dtype.itemsize, form.reach()) for slot, form in present.items() if slot < OUT]
     is_parallel = math.prod(x.shape) >= MIN_ENTRIES_FOR_THREADS
-    return Plan(True, array("q", fields).tobytes(), outputs, is_parallel)
+    return Plan(bytes(packed), native.kernels[kernel.name], reaches, outputs, is_parallel)
 
 
-def _is_small_enough(x: Form, slices: Slices) -> bool:
+def _is_small_enough(x: Form, slices: Slices, max_axes: int) -> bool:
     entries = math.prod([x.shape[axis] for axis in slices.axes])
-    return len(x.shape) <= MAX_AXES and entries < 2**31  # Count is an int32
+    return len(x.shape) <= max_axes and entries < 2**31  # Count is an int32
 
 
-def _piece(view: View, is_ordered: bool) -> tuple[int, int, int]:
+def _piece(view: View, is_ordered: bool, ordered_piece: int) -> tuple[int, int, int]:
     """The most planes, lines and columns that one thread reduces in one go."""
     if is_ordered and view.reduces_columns:
-        return 1, ORDERED_PIECE_OUTER, ORDERED_PIECE
+        return 1, ORDERED_PIECE_OUTER, ordered_piece
     if is_ordered:
-        return ORDERED_PIECE_OUTER, ORDERED_PIECE, _UNCUT
+        return ORDERED_PIECE_OUTER, ordered_piece, _UNCUT
     lines = max(1 if view.reduces_columns else MIN_FREE_LINES, FREE_PIECE // view.columns.size)
     return max(1, lines // view.lines.size), lines, FREE_PIECE if view.reduces_columns else _UNCUT

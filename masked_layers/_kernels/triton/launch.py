@@ -4,7 +4,7 @@ import importlib
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ..._core import runtime
-from ..._core.slices import Slices
 from ..layout import Form
-from ..operands import OUT, SLOTS, Kernel
-from .plan import KERNELS, LAST, TERMS, Plan, plan
+from ..operands import OUT, SLOTS, Kernel, Launch, Operand
+from .plan import LAST, TERMS, Plan, plan
 
 failures: list[str] = []  # once there is one, the reference runs for good
 
@@ -38,22 +37,14 @@ def can_read(tensors: Sequence[Any]) -> bool:
     )
 
 
-def plan_for(
-    kernel: Kernel, slices: Slices, dtypes: tuple[torch.dtype, ...], inputs: Sequence[Any]
-) -> Plan | None:
+def plan_for(launch: Launch, inputs: Sequence[Operand]) -> Plan | None:
     forms = [Form.of(tensor) if isinstance(tensor, Tensor) else tensor for tensor in inputs]
-    return plan(kernel, slices, dtypes, *forms)
+    return plan(launch.kernel, launch.slices, launch.dtypes, *forms)
 
 
-def launch(
-    kernel: Kernel,
-    slices: Slices,
-    dtypes: tuple[torch.dtype, ...],
-    numbers: tuple[float, ...],
-    *inputs: Any,
-) -> Any:
+def run(launch: Launch, *inputs: Any) -> Any:
     """Allocate the outputs and fill them. Several come as a tuple."""
-    planned, device = plan_for(kernel, slices, dtypes, inputs), inputs[1].device
+    kernel, planned, device = launch.kernel, plan_for(launch, inputs), inputs[1].device
     assert planned is not None
     outputs = [
         torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -66,13 +57,7 @@ def launch(
         partials = torch.empty(size, dtype=torch.float64, device=device)
     try:
         with _surroundings(device):
-            _start(
-                kernel,
-                planned,
-                tensors,
-                partials,
-                [n if isinstance(n, bool) else float(n) for n in numbers],
-            )
+            _start(kernel, planned, tensors, partials, launch.options)
     except Exception as error:  # Triton's errors, and its C compiler's, share no other base
         if not failures:
             cause: BaseException = error
@@ -99,23 +84,25 @@ def _start(
     planned: Plan,
     tensors: dict[int, Tensor],
     partials: Tensor | None,
-    numbers: list[float],
+    options: Mapping[str, float],
 ) -> None:
-    from .tiles import Job, Operand, tl
+    from . import tiles
 
-    module = importlib.import_module(f".{KERNELS[kernel.name][0]}", __package__)
+    module = importlib.import_module(f".{kernel.triton[0]}", __package__)
     function = getattr(module, kernel.name + "_kernel")
-    operands = [Operand(None, None, None, None, None)] * SLOTS
+    given = [options[name.lower()] for name in function.arg_names[1:]]
+    numbers = [number if isinstance(number, bool) else float(number) for number in given]
+    operands = [tiles.Operand(None, None, None, None, None)] * SLOTS
     for slot, strides in planned.strides.items():
         tensor = tensors[slot]
         # As bytes, since a true bool need not be 1.
         tensor = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
-        operands[slot] = Operand(tensor, *strides)
+        operands[slot] = tiles.Operand(tensor, *strides)
     sizes = (planned.outer, planned.planes, math.prod(planned.planes), planned.kept, planned.line)
-    work = tl.float64 if planned.is_double else tl.float32
+    work = tiles.tl.float64 if planned.is_double else tiles.tl.float32
     for phase in planned.phases:
-        constants = [tl.constexpr(value) for value in (*planned.blocks, work, phase)]
-        job = Job._make([*operands, *sizes, partials, planned.splits, *constants])
+        constants = [tiles.tl.constexpr(value) for value in (*planned.blocks, work, phase)]
+        job = tiles.Job._make([*operands, *sizes, partials, planned.splits, *constants])
         splits = planned.splits if kernel.maps or phase != LAST else 1
         # Unfused, a GPU rounds each step as the interpreter does, which is what the tests check.
         function[planned.groups, splits](job, *numbers, enable_fp_fusion=False)

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from .. import forward
+from ..primitives.pointwise_loss import LOSSES
 from .sums import pull, put_sum, share, unit_of_weights, with_weight
 from .tiles import FIRST, Job, Tile, load, number, reduce, write
 
-SQUARED, ABSOLUTE, HUBER, BINARY = map(tl.constexpr, range(len(forward.LOSSES)))
+SQUARED, ABSOLUTE, HUBER, BINARY = map(tl.constexpr, range(len(LOSSES)))
 
 
 @triton.jit

@@ -16,30 +16,7 @@ UNIT, FIRST, SECOND, PAIRS, SLOPES, LAST = range(6)
 TOGETHER = -1  # all passes in one launch
 TERMS = 3  # that one pass reduces
 
-# Each kernel's file, and its passes. Those over weights drop out where there are none.
-_MOMENTS = (UNIT, FIRST, SECOND, PAIRS)
-KERNELS = {
-    "sum": ("sums", (UNIT, FIRST)),
-    "sum_backward": ("sums", (UNIT, FIRST)),
-    "total_weight": ("sums", (FIRST,)),
-    "loss": ("losses", (UNIT, FIRST)),
-    "loss_backward": ("losses", (UNIT, FIRST)),
-    "variance": ("moments", _MOMENTS),
-    "variance_backward": ("moments", _MOMENTS),
-    "normalise": ("moments", _MOMENTS),
-    "normalise_backward": ("moments", (*_MOMENTS, SLOPES)),
-    "extreme": ("extremes", (FIRST,)),
-    "extreme_backward": ("extremes", (FIRST, SECOND)),
-    "locate_extreme": ("extremes", (FIRST, SECOND)),
-    "softmax": ("softmax", (FIRST, SECOND)),
-    "log_softmax": ("softmax", (FIRST, SECOND)),
-    "softmax_backward": ("softmax", (FIRST,)),
-    "logsumexp": ("softmax", (FIRST, SECOND)),
-    "negative_log_likelihood": ("softmax", (FIRST, SECOND)),
-    "fill": ("affine", ()),
-    "affine": ("affine", ()),
-    "products": ("affine", (FIRST,)),
-}
+MOMENTS = (UNIT, FIRST, SECOND, PAIRS)  # the passes over weights drop out where there are none
 
 # A block takes one of few sizes, so that a new length rarely needs a new compilation. None of
 # these numbers depends on the card, so neither does the order of a sum.
@@ -80,7 +57,7 @@ def plan(
 ) -> Plan | None:
     """None if there is no Triton kernel for such a call."""
     forms = input_forms(kernel, inputs)
-    if kernel.name not in KERNELS or slices.segments is not None or not fits(kernel, slices, forms):
+    if not kernel.triton or slices.segments is not None or not fits(kernel, slices, forms):
         return None
     operands = lay_out(kernel, slices, dtypes, forms)
     by_axis = list(zip(*operands.strides, strict=True))
@@ -113,7 +90,7 @@ def plan(
     counts = [-(-size // block) for size, block in zip(sizes, blocks, strict=True)]
     groups = math.prod([axis.size for axis in outer]) * counts[0]
 
-    passes = KERNELS[kernel.name][1]
+    passes = kernel.triton[1:]
     is_scaled = is_weighted and forms[WEIGHTS].dtype == torch.float64
     passes = tuple(p for p in passes if {UNIT: is_scaled, PAIRS: is_weighted}.get(p, True))
     most = min(ENOUGH_PROGRAMS // groups, _MOST_PARTIALS // blocks[0]) if passes else _MOST_SPLITS

@@ -26,6 +26,7 @@ enum Slot : uint8_t {
 
 constexpr int kMaxAxes = 8;
 constexpr int kOptions = 4;
+constexpr int64_t kOrderedPiece = 4096;  // the most positions that an ordered sum adds in one go
 
 using Addresses = std::array<char*, kSlots>;
 
@@ -56,7 +57,7 @@ struct Axes {
 };
 
 // A tensor as [kept, planes, lines, columns]. Vectors run along the columns. Planes and lines are
-// reduced, and the columns may be.
+// reduced, and the columns may be. plan.py fills the fields by the names that module.cpp lists.
 struct Plan {
   int64_t kernel;
   int64_t is_double;
@@ -79,7 +80,7 @@ struct Job {
   Addresses start{};
   std::array<Stream, kSlots> streams{};  // along the columns
   Stream mask_over_lines{};
-  double options[kOptions] = {};
+  double numbers[kOptions] = {};
   int threads = 1;
   bool by_rank, is_plain;
   std::atomic<Fault>& fault;
@@ -92,6 +93,11 @@ struct Job {
     mask_over_lines = Stream::of(streams[kMask].dtype, plan.lines.step[kMask]);
   }
 
+  template <class Options>
+  ML_INLINE Options options() const {
+    static_assert(sizeof(Options) <= sizeof numbers);
+    return read<Options>(numbers);
+  }
   bool has(Slot slot) const { return streams[slot].dtype != Dtype::kAbsent; }
   bool masks_whole_lines() const { return streams[kMask].step == 0; }
   ML_INLINE void report_if(Mask is_bad, Fault kind) const {
@@ -106,7 +112,7 @@ ML_INLINE Mask checked_mask(const Job& job, V values, Span span) {
   return included;
 }
 
-[[gnu::noinline]] inline Mask gather_mask(const Job& job, const char* at, int64_t step, int count) {
+ML_LOOP inline Mask gather_mask(const Job& job, const char* at, int64_t step, int count) {
   const Stream stream = Stream::of(job.streams[kMask].dtype, step);
   const Span span(count);
   if (stream.dtype == Dtype::kFloat64) {

@@ -43,13 +43,23 @@ ML_INLINE void copy_lanes(void* to, const void* from, int count) {
   }
 }
 
+// These two stand apart: inlined into every load and store, they would double the build's time.
+template <class Whole>
+[[gnu::noinline, gnu::pure]] Whole load_part(const char* at, int count) {
+  Whole part{};
+  copy_lanes<Whole>(&part, at, count);
+  return part;
+}
+
+template <class Whole>
+[[gnu::noinline]] void store_part(char* at, int count, Whole a) {
+  copy_lanes<Whole>(at, &a, count);
+}
+
 // Loads give 0 beyond the span, and nothing touches the memory there.
 template <class Whole>
 ML_INLINE Whole load_lanes(const char* at, Span span) {
-  if (ML_LIKELY(span.count == kLanes)) return read<Whole>(at);
-  Whole part{};
-  copy_lanes<Whole>(&part, at, span.count);
-  return part;
+  return ML_LIKELY(span.count == kLanes) ? read<Whole>(at) : load_part<Whole>(at, span.count);
 }
 
 template <class Whole>
@@ -57,8 +67,7 @@ ML_INLINE void store(char* at, Span span, Whole a) {
   if (ML_LIKELY(span.count == kLanes)) {
     std::memcpy(at, &a, sizeof a);
   } else {
-    const Whole part = a;
-    copy_lanes<Whole>(at, &part, span.count);
+    store_part(at, span.count, a);
   }
 }
 

@@ -5,7 +5,6 @@
 
 namespace ml {
 
-// In the order of DTYPES in operands.py.
 enum class Dtype : uint8_t {
   kFloat32,
   kFloat64,
@@ -75,7 +74,7 @@ ML_INLINE V gather_as(const char* at, int64_t step, int count) {
 
 // The general case of `load`. It stands apart to keep the kernels' loops short.
 template <class V>
-[[gnu::noinline, gnu::pure]] V gather(const char* at, int64_t step, Dtype dtype, int count) {
+ML_LOOP [[gnu::pure]] V gather(const char* at, int64_t step, Dtype dtype, int count) {
   switch (dtype) {
     case Dtype::kFloat32: return gather_as<float, V>(at, step, count);
     case Dtype::kFloat64: return gather_as<double, V>(at, step, count);
@@ -119,7 +118,7 @@ ML_INLINE void scatter_lanes(char* at, int64_t step, int count, Whole whole) {
 
 // The general case of `put`, for floating dtypes and int64.
 template <class V>
-[[gnu::noinline]] void scatter(char* at, int64_t step, Dtype dtype, int count, V value) {
+ML_LOOP void scatter(char* at, int64_t step, Dtype dtype, int count, V value) {
   const auto floats = convert<Floats>(value);
   switch (dtype) {
     case Dtype::kFloat32: scatter_lanes(at, step, count, floats); break;

@@ -7,13 +7,17 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __SANITIZE_ADDRESS__  // instrumenting every inlined copy takes GCC far too long
+// A loop must hold no call, which would force its operands out of their registers. ML_LOOP marks
+// the functions that hold loops, and ML_INLINE and ML_INLINED the functions and lambdas that those
+// use. GCC is twice as quick to inline from the top than level by level, and Clang cannot.
+#ifdef __clang__
+#define ML_LOOP [[gnu::noinline]]
+#define ML_INLINE [[gnu::always_inline]] inline
+#define ML_INLINED __attribute__((always_inline))
+#else
+#define ML_LOOP [[gnu::noinline, gnu::flatten]]
 #define ML_INLINE inline
 #define ML_INLINED
-#else
-#define ML_INLINE [[gnu::always_inline]] inline
-// For lambdas. One that stayed a call would force the operands out of their registers.
-#define ML_INLINED __attribute__((always_inline))
 #endif
 #define ML_LIKELY(condition) __builtin_expect(static_cast<long>(condition), 1)
 #define ML_UNLIKELY(condition) __builtin_expect(static_cast<long>(condition), 0)

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "exp_log.h"
-#include "group.h"
 #include "states.h"
+#include "traversal/group.h"
 
 namespace ml {
 

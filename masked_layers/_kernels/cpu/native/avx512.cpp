@@ -1,4 +1,0 @@
-// setup.py compiles this with the flags of its instruction set.
-#include "module.h"
-
-PyMODINIT_FUNC PyInit_avx512() { return ml::create_module("avx512"); }
