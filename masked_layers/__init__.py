@@ -29,9 +29,9 @@ from ._losses.tally import Tally, average_loss
 from ._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from ._nn.pooling import MaskedAttentionPool, MaskedPool
 from ._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
-from ._stock.model import mask_model
+from ._sliding.placement import window_mask
 from ._stock.sequential import MaskedSequential
-from ._stock.sliding import window_mask
+from ._tracking.model import mask_model
 
 __version__ = "0.2.0"
 

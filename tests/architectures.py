@@ -33,7 +33,6 @@ class Architecture:
     make: Callable  # (rows, length) -> values
     lengths: tuple
     at_fault: str | None = None  # the first module that leaks
-    is_mended: bool = True  # by mask_model
 
     def build(self):
         kind = getattr(transformers, self.model)
@@ -55,21 +54,21 @@ class Architecture:
         return lambda x, mask: model(**self.inputs(x, mask))[0]
 
 
-def text(model, at_fault=None, is_mended=True, **options):
+def text(model, at_fault=None, **options):
     def ids(*shape):
         return torch.randint(4, 50, shape)
 
     options = {"vocab_size": 50, "pad_token_id": 0} | options
-    return Architecture(model, options, "input_ids", ids, (21, 13, 6), at_fault, is_mended)
+    return Architecture(model, options, "input_ids", ids, (21, 13, 6), at_fault)
 
 
-def wave(model, at_fault=None, is_mended=True, **options):
-    given = ("input_values", torch.randn, (900, 610, 433), at_fault, is_mended)
+def wave(model, at_fault=None, **options):
+    given = ("input_values", torch.randn, (900, 610, 433), at_fault)
     return Architecture(model, WAVE | options, *given)
 
 
-def frames(model, width, at_fault=None, is_mended=True, **options):
-    given = (lambda *shape: torch.randn(*shape, width), (45, 31, 18), at_fault, is_mended)
+def frames(model, width, at_fault=None, **options):
+    given = (lambda *shape: torch.randn(*shape, width), (45, 31, 18), at_fault)
     return Architecture(model, options, "input_features", *given)
 
 
@@ -103,7 +102,7 @@ ARCHITECTURES = {
     "data2vec_audio": wave(
         "Data2VecAudioModel", "encoder.pos_conv_embed.layers.1.conv", num_conv_pos_embeddings=3
     ),
-    "sew": wave("SEWModel", GROUP_NORM, False),  # its own attention mask is a frame too long
+    "sew": wave("SEWModel", GROUP_NORM),
     "conformer": wave("Wav2Vec2ConformerModel", DEPTHWISE, **LAYER, conv_depthwise_kernel_size=5),
     "conformer_rotary": wave(
         "Wav2Vec2ConformerModel", DEPTHWISE, **LAYER, position_embeddings_type="rotary"

@@ -568,3 +568,117 @@ def test_the_advice_for_a_model_that_takes_no_mask():
     )
     assert "forward" not in vars(model)
     assert ml.audit_padding(ml.mask_model(model), inputs | {"mask": RIGHT}, "mask").ok
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(6, 6)
+
+    def forward(self, hidden):
+        state = None
+        for step in range(hidden.shape[1]):
+            state = self.cell(hidden[:, step], state)
+        return hidden + state[:, None]
+
+
+def test_the_report_ends_with_a_line_that_mends_the_model():
+    def run(self, x, mask):
+        return self.norm(self.loop(self.first(x)).mT).mT
+
+    model = Net(run, first=nn.Linear(5, 6), loop=Stepping(), norm=nn.GroupNorm(2, 6))
+    line = str(audit(model)).splitlines()[-1]
+    assert line == "mask_model(model, 'mask', alone=['loop'])"
+    assert "forward" not in vars(model.loop)
+    assert audit(eval(line, {"mask_model": ml.mask_model, "model": model})).ok
+
+
+def test_an_inverted_mask_and_lengths():
+    x, layer = torch.randn(3, 12, 6), nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+    inputs = {"src": x, "src_key_padding_mask": ~RIGHT}
+    assert ml.audit_padding(layer, inputs, "src_key_padding_mask", mask_means="padding").ok
+    model, inputs = Net(lambda _, x, lengths: x.mean(1)), {"x": x[..., :3], "mask": RIGHT.sum(1)}
+    report = ml.audit_padding(model, inputs, "mask", mask_means="lengths")
+    assert str(report).endswith("mask_model(model, 'mask', mask_means='lengths')")
+
+
+def test_the_advice_leaves_a_models_other_mask_alone():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+    report = ml.audit_padding(
+        nn.TransformerEncoder(layer, 1), {"src": torch.randn(3, 12, 6)}, RIGHT
+    )
+    assert str(report).endswith("mask_model(model, 'included')")
+
+
+@pytest.mark.parametrize(("kernel", "wanted"), [(1, []), (3, [("middle", "segments")])])
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_packed_documents(kernel, wanted, is_pooled):
+    def run(self, x, mask):
+        hidden = self.last(self.middle(self.first(x).mT).mT)
+        return hidden.mean(1) if is_pooled else hidden
+
+    middle = nn.Conv1d(6, 6, kernel, padding="same")
+    model = Net(run, first=nn.Linear(5, 6), middle=middle, last=nn.Linear(6, 2))
+    inputs, ids = {"x": torch.randn(2, 12, 5), "mask": None}, torch.arange(24).view(2, 12) // 5
+    report = ml.audit_padding(model, inputs, None, segments=ids)
+    assert (found(report), "segments" in report.checked) == (wanted, True)
+
+
+def test_a_model_that_raises_on_the_batch_is_not_ok():
+    report = audit(Net(lambda _, x, mask: x[mask].view(1, -1, 5).mean(1).view(len(x), 5)))
+    assert not report.ok
+    assert "raises on the whole batch" in str(report)
+
+
+def test_positions_that_count_the_left_padding():
+    config = transformers.GPT2Config(
+        n_embd=8, n_layer=1, n_head=2, vocab_size=9, bos_token_id=0, eos_token_id=0
+    )
+    ids, positions = torch.randint(9, LEFT.shape), torch.arange(12).expand(3, -1)
+    inputs = {"input_ids": ids, "attention_mask": LEFT.long(), "position_ids": positions}
+    report = ml.audit_padding(transformers.GPT2Model(config), inputs, "attention_mask", train=False)
+    assert not report.ok
+    assert str(report).endswith("mask_model(model, 'attention_mask')")
+
+
+def test_cudnn_is_off_for_the_gradient_probes_and_on_again():
+    seen = set()
+    audit(Net(lambda _, x, mask: seen.add(torch.backends.cudnn.enabled) or x))
+    assert (seen, torch.backends.cudnn.enabled) == ({False}, True)
+
+
+@pytest.mark.parametrize(("padding", "wanted"), [(0, []), (1, ["patches"])])
+def test_images_that_are_flattened_into_tokens(padding, wanted):
+    def run(self, x, mask):
+        return self.last(self.patches(x + 1).flatten(2).mT)
+
+    model = Net(run, patches=nn.Conv2d(3, 4, 3, 2, padding), last=nn.Linear(4, 2))
+    mask = ml.pair_mask(ml.lengths_to_mask([21, 13]), ml.lengths_to_mask([11, 25]))
+    report = ml.audit_padding(model, {"x": torch.randn(2, 3, 21, 25), "mask": mask}, "mask")
+    assert [leak.module for leak in report.leaks] == wanted
+
+
+@pytest.mark.parametrize("leaky", [False, True])
+def test_a_mask_that_is_built_from_the_longest_length(leaky):
+    def run(self, x, mask):
+        own = torch.arange(int(mask.sum(1).max())) < mask.sum(1, keepdim=True)
+        return (self.first(x) * own[..., None]).sum(1) / (
+            own.shape[1] if leaky else own.sum(1, True)
+        )
+
+    report = audit(Net(run, first=nn.Linear(5, 2)))
+    assert (report.ok, "batch" in report.checked) == (not leaky, True)
+
+
+@pytest.mark.parametrize("flips_back", [False, True])
+def test_a_gru_on_flipped_input_gets_no_innocent_module_blamed(flips_back):
+    def run(self, x, mask):
+        hidden = self.first(x)
+        both = self.ahead(hidden)[0], self.back(self.inner(hidden.flip(1)))[0]
+        return self.last(both[0] + (both[1].flip(1) if flips_back else both[1]))
+
+    layers = {name: nn.GRU(6, 6, batch_first=True) for name in ("ahead", "back")}
+    model = Net(run, first=nn.Linear(5, 6), inner=nn.Linear(6, 6), last=nn.Linear(6, 2), **layers)
+    blamed = {leak.module for leak in audit(model).leaks}
+    assert blamed
+    assert blamed <= {"", "back"}

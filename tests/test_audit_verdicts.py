@@ -25,7 +25,7 @@ def test_small_models(name):
     assert (report.ok, report.skipped) == (not leaks(), [])
     assert [leak.module for leak in report.leaks] == [at_fault] * (at_fault is not None)
     if PASSES in str(report):
-        ml.mask_model(model)
+        eval(str(report).splitlines()[-1], {"mask_model": ml.mask_model, "model": model})
         assert not leaks()
         assert ml.audit_padding(model, inputs, "mask").ok
 
@@ -39,6 +39,6 @@ def test_transformers_architectures(name):
     report = ml.audit_padding(model, case.inputs(x, mask), "attention_mask")
     assert (report.ok, report.skipped) == (not leaks_by_comparison(case.runner(model), x, mask), [])
     assert (report.leaks[0].module if report.leaks else None) == case.at_fault
-    assert report.ok or (PASSES in str(report)) == case.is_mended
-    ml.mask_model(model, "attention_mask")
-    assert leaks_by_comparison(case.runner(model), x, mask) != case.is_mended
+    assert report.ok or str(report).endswith("\nmask_model(model, 'attention_mask')")
+    ml.mask_model(model, "attention_mask", if_unsure="raise")
+    assert not leaks_by_comparison(case.runner(model), x, mask)

@@ -185,11 +185,8 @@ def test_compiled_it_is_right_and_whole_graphs_are_refused():
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])
-def test_checkpointing_is_right_around_the_model_and_refused_within(use_reentrant):
+def test_checkpointing_around_the_model(use_reentrant):
     x, mask, where = padded_batch(*SOUNDS)
-    within = Function(lambda self, x: checkpoint(self.conv, x, use_reentrant=use_reentrant))
-    with pytest.raises(RuntimeError, match=r"conv \(Conv1d\) within gradient checkpointing"):
-        ml.mask_model(within)(x, mask=mask)
     model, stock = speech()
     checkpoint(lambda x: model(x, mask=mask), x, use_reentrant=use_reentrant).sum().backward()
     torch.stack(run_alone(stock, x, where)).sum().backward()
@@ -197,12 +194,19 @@ def test_checkpointing_is_right_around_the_model_and_refused_within(use_reentran
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])
-def test_a_checkpointed_pointwise_part_is_right(use_reentrant):
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_checkpointing_within_the_model(use_reentrant, side):
     def run(self, x):
-        return self.conv(checkpoint(torch.sin, self.conv(x), use_reentrant=use_reentrant)).mean(2)
+        def part(hidden, size):
+            return self.conv(hidden.softmax(2) + x).flip(2) / size
 
-    stock, (x, mask, where) = Function(run), padded_batch(*SOUNDS)
-    model = ml.mask_model(copy.deepcopy(stock))
+        return self.conv(
+            checkpoint(part, self.conv(x), x.size(2), use_reentrant=use_reentrant)
+        ).mean(2)
+
+    stock, (x, mask, where) = Function(run), padded_batch(*SOUNDS, side)
+    x = x.detach()  # the reentrant form does not follow what a function holds by itself
+    model = ml.mask_model(copy.deepcopy(stock), if_unsure="raise")
     model(x, mask=mask).sum().backward()
     torch.stack(run_alone(stock, x, where)).sum().backward()
     assert_close(model.conv.weight.grad, stock.conv.weight.grad)
@@ -248,16 +252,14 @@ def test_two_stages_of_one_padded_length_keep_their_own_masks():
     ("run", "reason"),
     [
         (lambda x: F.max_pool1d(x, 2) + F.max_pool1d(x, 2, ceil_mode=True), "two candidates"),
-        (lambda x: x.roll(3, 2), "no mask is known"),
-        (lambda x: torch.cat([x, x], 2), "no mask is known"),
-        (lambda x: x.unfold(2, 2, 2).sum(3), "no axis whose mask is known"),
+        (lambda x: x.repeat_interleave((x[0, 0] > 0).long() + 1, 2), "depend on the data"),
         (lambda x: torch.from_numpy(x.detach().numpy()), "looks like a batch"),
     ],
 )
 def test_an_unknown_mask_is_an_error_that_names_the_layer_and_the_way_out(run, reason):
     x, mask, _ = padded_batch(*SOUNDS)
-    model = ml.mask_model(Function(lambda self, x: self.conv(run(x))))
-    with pytest.raises(RuntimeError, match=rf"conv \(Conv1d\).*{reason}.*MaskedSequential"):
+    model = ml.mask_model(Function(lambda self, x: self.conv(run(x))), if_unsure="ignore")
+    with pytest.raises(RuntimeError, match=rf"conv \(Conv1d\).*{reason}.*alone=True.*MaskedSeq"):
         model(x, mask=mask)
 
 

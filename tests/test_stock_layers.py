@@ -9,11 +9,10 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
-from torch.nn import functional as F
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers._stock import spans
+from masked_layers._sliding import spans
 
 from .alone import assert_equals_alone, padded_batch, run_alone
 
@@ -333,7 +332,7 @@ def test_it_exports_to_onnx_and_runs_on_the_meta_device(part):
 
 class Shortening(nn.Module):
     def forward(self, x):
-        return F.pad(x, (0, -1))
+        return x[..., :-1], None
 
 
 def run(*layers, mask=HOLES):

@@ -20,6 +20,8 @@ _BY_PROBE = {
     "nan": "Select instead of multiplying by the mask: clean the inputs with fill_padding.",
     "batch": "Look for a length that is the longest sample's, and for a mask whose rows are in "
     "another order than the samples (repeat, where repeat_interleave is meant).",
+    "segments": "Give it the documents' borders: masked_attention takes segments=. A convolution "
+    "or a recurrent layer needs one document in each row.",
     "parameters": "Look for a sqrt, log or division at the padding, and give it a harmless "
     "input with fill_padding(x, mask, 1).",
 }
@@ -41,12 +43,3 @@ def suggest_fix(module: nn.Module, probe: str, has_wrong_length: bool) -> str:
     if "Attention" in type(module).__name__:
         names += " Attention"
     return next((fix for kind, fix in _BY_KIND.items() if kind in names), _OWN_CODE)
-
-
-def with_mask_model(fix: str, name: str, is_added: bool, remaining: list[str]) -> str:
-    """`remaining` are the modules that leak once it has been called."""
-    call = "mask_model(model), and pass mask=" if is_added else f"mask_model(model, {name!r})"
-    outcome = "the model then passes"
-    if remaining:
-        outcome = f"it mends this module, and leaves a leak in {remaining[0] or 'the model itself'}"
-    return f"Call {call}. The audit has tried that: {outcome}.\n    By hand: {fix}"

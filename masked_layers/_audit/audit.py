@@ -1,30 +1,33 @@
 """The audit's two entry points."""
 
+import inspect
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
-from .._core.checks import check_non_negative
-from .._stock.model import mask_model
-from .advice import with_mask_model
+from .._core.checks import check_choice, check_integers, check_non_negative
+from .._tracking.inputs import MaskMeans
+from .._tracking.model import MaskedForward
 from .batch import Batch, PaddedAxes
-from .probes import Probes
-from .report import Leak, PaddingReport
+from .probes import run_probes
+from .remedy import Trials
+from .report import PaddingReport
 from .state import State
 
 
 def audit_padding(
     model: nn.Module,
     inputs: Mapping[str, Any],
-    mask: str | Tensor,
+    mask: str | Tensor | None,
     *,
     padded_axes: PaddedAxes | None = None,
     fixed: Collection[str] = (),
     train: bool = True,
     tolerance: float | None = None,
+    mask_means: MaskMeans = "included",
+    segments: str | Tensor | None = None,
 ) -> PaddingReport:
     """Find the modules through which padding reaches a model's valid outputs.
 
@@ -43,6 +46,9 @@ def audit_padding(
         train: Whether to probe in train mode too.
         tolerance: The relative error that counts as rounding. By default it suits the coarsest
             dtype among the activations.
+        mask_means: How the mask reads, as in `mask_model`.
+        segments: For packed rows, each position's document `[batch, length]`, or the name of the
+            input that holds it. The documents must not see each other. `mask` may then be None.
 
     Returns:
         A report. It is not `ok` if nothing could be checked.
@@ -62,54 +68,68 @@ def audit_padding(
     if tolerance is not None:
         check_non_negative("tolerance", tolerance)
     fixed = [fixed] if isinstance(fixed, str) else fixed
-    batch = Batch(inputs, mask, padded_axes or {}, fixed)
+    check_choice("mask_means", mask_means, get_args(MaskMeans))
+    if isinstance(segments, str):
+        fixed = [*fixed, segments]
+    ids = _segment_ids(segments, inputs)
+    if ids is not None:
+        fixed = [*fixed, *{"position_ids"} & {*inputs}]
+    if mask is None:
+        if ids is None:
+            raise TypeError(
+                "mask may be None only with segments=: without padding there is nothing to audit."
+            )
+        mask, mask_means = ids >= 0, "included"
+    batch = Batch(inputs, mask, padded_axes or {}, fixed, mask_means)
+    if ids is not None and ids.shape != batch.shape:
+        raise ValueError(
+            f"segments must have the mask's shape {[*batch.shape]}, got {[*ids.shape]}."
+        )
     state = State(model, batch.device)
     with state.isolated():
-        report = _run_probes(state, batch, train, tolerance)
+        report = run_probes(state, batch, train, tolerance, ids, "Auditing")
         if report.leaks:
             report.nan_leaks.clear()  # NaN follows every leak, which says nothing new
-            # Advice is given only once it has been tried. The state is put back afterwards.
-            name = mask if isinstance(mask, str) else "mask"
-            with suppress(Exception):
-                if name not in inputs:
-                    batch = Batch({**inputs, name: mask}, name, padded_axes or {}, fixed)
-                mask_model(model, name)
-                after = _run_probes(state, batch, train, tolerance)
-                report.leaks = [
-                    _advised(leak, report, after, name, name not in inputs) for leak in report.leaks
-                ]
+        if any(leak.probe != "segments" for leak in report.leaks):
+            name = mask if isinstance(mask, str) else _free_keyword(model, inputs)
+            given = inputs if isinstance(mask, str) else {**inputs, name: mask}
+            batch = Batch(given, name, padded_axes or {}, fixed, mask_means)
+            again = partial(run_probes, state, batch, train, tolerance, ids, "Trying mask_model")
+            Trials(state, report, again, name, name not in inputs, mask_means).advise()
     return report
 
 
-def _run_probes(state: State, batch: Batch, train: bool, tolerance: float | None) -> PaddingReport:
-    probes = Probes(state, batch, tolerance)
-    probes.run(train)
-    return probes.findings.report
+def _segment_ids(segments: str | Tensor | None, inputs: Mapping[str, Any]) -> Tensor | None:
+    if isinstance(segments, str) and segments not in inputs:
+        raise ValueError(f"{segments!r} must be one of the inputs, which are {list(inputs)}.")
+    ids = inputs[segments] if isinstance(segments, str) else segments
+    if ids is None:
+        return None
+    check_integers("segments", ids)
+    return ids.cpu()
 
 
-def _advised(
-    leak: Leak, before: PaddingReport, after: PaddingReport, name: str, is_added: bool
-) -> Leak:
-    """The leak, with mask_model as its fix if the probe that found it no longer does."""
-    is_mended = (
-        leak.probe in after.checked
-        and len(after.skipped) <= len(before.skipped)
-        and all(other.module != leak.module for other in after.leaks)
-    )
-    fix = with_mask_model(leak.fix, name, is_added, [other.module for other in after.leaks])
-    return replace(leak, fix=fix) if is_mended else leak
+def _free_keyword(model: nn.Module, inputs: Mapping[str, Any]) -> str:
+    """A model's own `mask`, such as nn.TransformerEncoder's, may be another kind of mask."""
+    own = vars(model).get("forward")
+    taken = {*inputs, *inspect.signature(type(model).forward).parameters}
+    if isinstance(own, MaskedForward) and own.name not in taken:
+        return own.name
+    return next(name for name in ("mask", "included", "included_positions") if name not in taken)
 
 
 def assert_padding_invariant(
     model: nn.Module,
     inputs: Mapping[str, Any],
-    mask: str | Tensor,
+    mask: str | Tensor | None,
     *,
     padded_axes: PaddedAxes | None = None,
     fixed: Collection[str] = (),
     train: bool = True,
     tolerance: float | None = None,
     nan_safe: bool = False,
+    mask_means: MaskMeans = "included",
+    segments: str | Tensor | None = None,
 ) -> None:
     """Run `audit_padding`, and raise an `AssertionError` with its report unless that is `ok`.
 
@@ -121,7 +141,15 @@ def assert_padding_invariant(
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     report = audit_padding(
-        model, inputs, mask, padded_axes=padded_axes, fixed=fixed, train=train, tolerance=tolerance
+        model,
+        inputs,
+        mask,
+        padded_axes=padded_axes,
+        fixed=fixed,
+        train=train,
+        tolerance=tolerance,
+        mask_means=mask_means,
+        segments=segments,
     )
     if not report.ok or (nan_safe and report.nan_leaks):
         raise AssertionError(str(report))

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.alignment import as_bool
+from .._core.checks import check_tensor
 from .._core.runtime import pytree
+from .._functional.masks import lengths_to_mask
+from .._tracking.inputs import MaskMeans, read_mask
 from .region import Region
 from .trace import Key
 
@@ -50,6 +52,7 @@ class Batch:
         mask: str | Tensor,
         padded_axes: PaddedAxes,
         fixed: Collection[str],
+        mask_means: MaskMeans = "included",
     ) -> None:
         if not isinstance(inputs, Mapping):
             raise TypeError(
@@ -62,13 +65,13 @@ class Batch:
                 raise ValueError(f"{name!r} must be one of the inputs, which are {list(inputs)}.")
         # On the CPU, so that its values are checked wherever the model is.
         given = inputs[mask] if isinstance(mask, str) else mask
-        included = as_bool(given.cpu() if isinstance(given, Tensor) else given)
+        included = _included(given, mask_means, inputs, padded_axes)
         if included.ndim < 2:
             raise ValueError(
                 f"mask must be [batch, length, ...], got shape {list(included.shape)}. "
                 "For one sample, give it and the inputs a batch axis."
             )
-        self.device = given.device
+        self.device, self.shape = getattr(given, "device", included.device), included.shape
         self.size = len(included)
         self._lengths = [size for size in included.shape[1:] if size != 1] or [1]
         self.regions = {
@@ -149,6 +152,9 @@ class Batch:
         """Values that are valid for this input, because its included positions hold them."""
         if not source.axes or source.tensor.dtype == torch.bool or source.tensor.is_complex():
             return None
+        numbers = torch.arange(source.tensor.shape[-1], device=source.tensor.device)
+        if source.name == "position_ids" and (source.tensor == numbers).all():
+            return None
         found, is_a_mask = [], True
         for sample, region in self.regions.items():
             values = source.of_sample(sample)
@@ -218,6 +224,33 @@ class Batch:
             yield tensor[owners == sample]  # packed for an RNN
 
 
+def _included(given: Any, means: MaskMeans, inputs: Mapping[str, Any], told: PaddedAxes) -> Tensor:
+    if means != "lengths":
+        check_tensor("mask", given)
+        return read_mask("mask", given, means)
+    lengths = torch.as_tensor(given).cpu()
+    longest = int(lengths.max())
+    sizes = [
+        inputs[name].shape[axes if isinstance(axes, int) else axes[0]]
+        for name, axes in told.items()
+        if axes != ()
+    ]
+    found = {
+        size
+        for x in inputs.values()
+        if isinstance(x, Tensor)
+        for size in x.shape[1:]
+        if size >= longest
+    }
+    sizes = sizes or ([longest] if longest in found else sorted(found))
+    if len(set(sizes)) != 1:
+        raise ValueError(
+            f"With lengths up to {longest}, the padded size could be any of {sizes}. Name the "
+            "padded axis, as in padded_axes={'x': 1}."
+        )
+    return lengths_to_mask(lengths, sizes[0])
+
+
 def _finite(source: _Input, sample: int, region: Region | None) -> Tensor:
     """A sample's values without NaN in the padding, which has a probe of its own."""
     values = source.of_sample(sample)
@@ -278,6 +311,10 @@ class Sample:
     def _crop(self, source: _Input, values: Tensor) -> Tensor:
         if source.without_padding is not None and 0 in self.region.cropped:
             return torch.full_like(values, source.without_padding)
+        if source.name == "position_ids" and source.axes:
+            numbers = torch.arange(values.shape[-1], device=values.device)
+            if (values == numbers).all():  # they count the padding, which alone is not there
+                values = values - self.region.lines[0].start
         for number, axis in enumerate(source.axes):
             line = self.region.lines[number % len(self.region.lines)]
             values = values.narrow(axis, line.start, line.span)

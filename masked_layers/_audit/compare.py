@@ -8,14 +8,22 @@ import torch
 from torch import Tensor
 
 from .._core.dtypes import widest_float
-from .region import Reading, Region
+from .region import FILL_VALUE_SIZE, Reading, Region
 from .trace import Call, Key, Observer
 
 Shapes = dict[Key, torch.Size]
 Rows = Callable[[Key, Tensor], Iterable[Tensor]]  # what may be one sample's part of an activation
 
+# About a thousand units of rounding in float32, and ten in half precision: what deep models gather.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_FILL_VALUE_SIZE = 9e3  # from here on, a value is taken for a stand-in for infinity
+_SMALLEST_WHOLE_FILL = 100  # a whole number this large that never changes is a fill too
+_OUTLIER = 30  # times the next largest value: beyond it, fills are left out of a tensor's size
+_ORDINARY = 8  # times the median, which the largest of many normal values stays below
+_CANCELLATION = 4  # units of rounding that are left when values of the typical size cancel
+_MOST_NOISE, _MOST_NOISE_OF_LARGE_VALUES = (
+    1e-4,
+    5e-7,
+)  # so that a coarse dtype hides no whole output
 
 
 def _buffers(call: Call) -> dict[str, Tensor]:
@@ -70,10 +78,12 @@ class Recording(Observer):
         tolerance = _TOLERANCES.get(dtype, _TOLERANCES[torch.bfloat16])
         self.tolerance = max(self.tolerance, tolerance)
         sizes, eps = tensor.float().abs(), torch.finfo(dtype).eps
-        typical = sizes.where(sizes < _FILL_VALUE_SIZE, 0).mean().item()
+        typical = sizes.where(sizes < FILL_VALUE_SIZE, 0).mean().item()
         # Inputs in large units must not drown a small output.
-        capped = min(typical, 1) * max(eps, min(tolerance, 1e-4))
-        self.noise = max(self.noise, capped, typical * min(4 * eps, 5e-7))
+        capped = min(typical, 1) * max(eps, min(tolerance, _MOST_NOISE))
+        self.noise = max(
+            self.noise, capped, typical * min(_CANCELLATION * eps, _MOST_NOISE_OF_LARGE_VALUES)
+        )
 
 
 class Outline(Observer):
@@ -202,9 +212,11 @@ def _ordinary_size(sizes: Tensor, agrees: Tensor) -> float:
     largest = sizes.max().item()
     if largest <= 1:
         return largest
-    is_fill = (sizes >= _FILL_VALUE_SIZE) | (agrees & (sizes >= 100) & (sizes.frac() == 0))
+    is_fill = (sizes >= FILL_VALUE_SIZE) | (
+        agrees & (sizes >= _SMALLEST_WHOLE_FILL) & (sizes.frac() == 0)
+    )
     others = sizes[~is_fill & (sizes > 0)]
-    if not len(others) or 30 * others.max() > largest:
+    if not len(others) or _OUTLIER * others.max() > largest:
         others = sizes[sizes > 0]
     upper_median = -others.neg().median().item()
-    return min(largest, max(8 * upper_median, 1))
+    return min(largest, max(_ORDINARY * upper_median, 1))

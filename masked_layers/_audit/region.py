@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+FILL_VALUE_SIZE = 9e3  # from here on, a value is taken for a stand-in for infinity, such as -1e4
+_CELLS_OFF = 1.5  # by which convolutions' borders may move a length from its share of the axis
+
 
 class Pick(NamedTuple):
     """The valid positions along one axis, in the padded and in the unpadded activation."""
@@ -46,7 +49,10 @@ class Reading(NamedTuple):
         others = padded[padded != value]
         if (valid != value).any() or (others != others[:1]).any():
             return 0.0
-        if padded.is_floating_point() and ((others != 1 - value) & (others > -9e3)).any():
+        if (
+            padded.is_floating_point()
+            and ((others != 1 - value) & (others > -FILL_VALUE_SIZE)).any()
+        ):
             return 0.0
         shares = [0.0]
         for pick in self.picks:
@@ -132,6 +138,8 @@ class Region:
             or any(not 0 < small <= size for small, size in zip(unpadded, shape, strict=True))
         ):
             return
+        if unpadded is not None:
+            yield from self._flattened(shape, unpadded)
         for lines in self._assign_lines(shape, unpadded):
             has_extras = any(shape[axis] > line.length for axis, line in lines.items())
             may_be_table = is_tentative and len(lines) == 1 and unpadded is not None
@@ -142,6 +150,27 @@ class Region:
                 ]
                 if all(len(pick.padded) for pick in picks):
                     yield Reading(picks, self._entries(shape, lines, picks))
+
+    def _flattened(self, shape: Sequence[int], unpadded: Sequence[int]) -> Iterator[Reading]:
+        """Two padded axes that have become one, as in `x.flatten(2)`. Pairs may have two such."""
+        changed = [axis for axis, size in enumerate(shape) if size != unpadded[axis]]
+        if len(self.lines) != 2 or len({(shape[a], unpadded[a]) for a in changed}) != 1:
+            return
+        rows, columns = self.lines
+        for height, width in _rectangles(shape[changed[0]], rows.length / columns.length):
+            for own_height, own_width in _rectangles(
+                unpadded[changed[0]], rows.span / columns.span
+            ):
+                sides = [(rows, height, own_height), (columns, width, own_width)]
+                if all(
+                    own <= size and abs(own - size * line.span / line.length) <= _CELLS_OFF
+                    for line, size, own in sides
+                ):
+                    down, across = (line.pick(0, size, own, "") for line, size, own in sides)
+                    padded = (down.padded[:, None] * width + across.padded).flatten()
+                    own = (down.unpadded[:, None] * own_width + across.unpadded).flatten()
+                    if len(padded):
+                        yield Reading([Pick(axis, padded, own) for axis in changed])
 
     def _entries(
         self, shape: Sequence[int], lines: dict[int, Line], picks: Sequence[Pick]
@@ -180,3 +209,9 @@ class Region:
             # With no unpadded run to tell, any axis may be the sequence at another resolution.
             for axis, size in enumerate(shape):
                 yield from ({axis: line} for line in self.lines if size > 1)
+
+
+def _rectangles(area: int, aspect: float) -> list[tuple[int, int]]:
+    """The heights and widths with this area whose ratio is about `aspect`."""
+    sides = [(height, area // height) for height in range(1, area + 1) if not area % height]
+    return [(h, w) for h, w in sides if abs(h - w * aspect) <= _CELLS_OFF * (1 + aspect)]

@@ -1,5 +1,6 @@
 """What an audit found, and how it reads."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ _PROBES = {
     "gradient": "gradients pass through it to padded inputs",
     "parameters": "through it, the padding changes a parameter's gradient",
     "training": "in train mode it depends on the padding",
+    "segments": "through it, one packed document sees another",
 }
 
 
@@ -44,7 +46,8 @@ class PaddingReport:
         ok: Whether something was checked and nothing leaks. It is also the report's truth value.
         leaks: Each has `module` (the path in `named_modules()`, "" for the model itself),
             `module_type`, `probe`, `error` (relative to the valid values), `sample` and `fix`.
-            The probes are "amount", "content", "batch", "gradient", "parameters" and "training".
+            The probes are "amount", "content", "batch", "gradient", "parameters", "training"
+            and "segments".
         nan_leaks: The weaker finding: modules that only NaN padding disturbs. `ok` ignores them.
         checked: The probes that ran.
         skipped: What could not be checked, and why.
@@ -58,6 +61,7 @@ class PaddingReport:
     nan_leaks: list[Leak] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    _remedy: str = field(default="", init=False, repr=False)  # the report's last line
 
     @property
     def ok(self) -> bool:
@@ -76,7 +80,8 @@ class PaddingReport:
         if self.nan_leaks:
             lines += ["Weaker finding, with NaN padding only:"]
             lines += [f"  {leak}" for leak in self.nan_leaks]
-        return "\n".join(lines + [f"Not checked: {reason}" for reason in self.skipped])
+        lines += [f"Not checked: {reason}" for reason in self.skipped]
+        return "\n".join(lines + [self._remedy] * bool(self._remedy))
 
 
 class Findings:
@@ -103,6 +108,15 @@ class Findings:
                 fix = suggest_fix(call.module, probe, call.has_wrong_length)
                 fix += f" The gradient is that of {parameter}." * bool(parameter)
                 leaks.append(Leak(call.path, type(call.module).__name__, probe, error, sample, fix))
+
+    def note_failure(self, call: Call, error: Exception) -> None:
+        """A model that takes each sample alone must take the batch too."""
+        first_line = str(error).partition("\n")[0]
+        fix = f"It raises on the whole batch ({type(error).__name__}: {first_line})."
+        self.note(0, "batch", [])
+        self.report.leaks.append(
+            Leak(call.path, type(call.module).__name__, "batch", math.inf, 0, fix)
+        )
 
     def skip(self, probe: str, reason: str, error: Exception | None = None) -> None:
         if probe not in self._skipped:

@@ -143,6 +143,9 @@ class State:
                 torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
             )
             torch.backends.mha.set_fastpath_enabled(False)
+            # cuDNN's RNNs have no backward in eval mode, which the gradient probes need.
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(torch.inference_mode(False))
             undo.enter_context(torch.no_grad())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._core.runtime import pytree
 from .._stock.sequential import masked_by_rule
-from .._stock.tracker import watched_by
+from .._tracking.tracker import watched_by
 from .state import State
 
 

@@ -3,16 +3,17 @@
 All use of torch's private names is in this file. Those that only save time have a public stand-in.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 TORCH_LIBRARY = torch._C.__file__
@@ -23,6 +24,7 @@ FREED = (
 
 pytree = _pytree
 BatchNorm = nn.modules.batchnorm._BatchNorm
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 load_own_state = nn.Module._load_from_state_dict
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 
@@ -30,7 +32,9 @@ _COMPILER_KNOWS_CERTAINTY = torch.__version__ >= "2.8"  # it can trace staticall
 
 
 def _if_present(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    found: Any = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
     return found or otherwise
 
 
@@ -141,10 +145,6 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
 def has_forward_hooks(module: nn.Module) -> bool:
     """Whether calling it runs more than its `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
@@ -153,3 +153,50 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def is_dtensor(tensor: object) -> bool:
     """By its name, since importing the class takes a second."""
     return type(tensor).__name__ == "DTensor"
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+_patching = threading.Lock()
+_patches: list[ExitStack] = []  # one for each thread that is inside, and only the first has any
+
+
+@contextmanager
+def wrapping_checkpoints(wrap: Callable[[Any, Sequence[Any]], Any]) -> Iterator[None]:
+    """Within it, gradient checkpointing keeps `wrap(function, args)` to call again in backward.
+
+    torch has no hook for that, so this replaces two names that `checkpoint` looks up at each call.
+    """
+    with _patching:
+        undo = ExitStack()
+        if not _patches:
+            for name, new in _checkpoint_stand_ins(wrap).items():
+                undo.callback(setattr, checkpoint, name, getattr(checkpoint, name))
+                setattr(checkpoint, name, new)
+        _patches.append(undo)
+    try:
+        yield
+    finally:
+        with _patching:
+            _patches.pop().close()
+
+
+def _checkpoint_stand_ins(wrap: Callable[[Any, Sequence[Any]], Any]) -> dict[str, Any]:
+    reentrant, steps = (
+        checkpoint.CheckpointFunction,
+        checkpoint._checkpoint_without_reentrant_generator,
+    )
+    kinds = [parameter.kind for parameter in inspect.signature(steps).parameters.values()]
+    options = kinds.index(inspect.Parameter.VAR_POSITIONAL) - 1
+
+    class Reentrant:
+        @staticmethod
+        def apply(function: Any, preserves_rng: bool, *args: Any) -> Any:
+            return reentrant.apply(wrap(function, args), preserves_rng, *args)
+
+    def other_steps(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return steps(wrap(function, args[options:]), *args, **kwargs)
+
+    return {"CheckpointFunction": Reentrant, "_checkpoint_without_reentrant_generator": other_steps}

@@ -156,7 +156,7 @@ class _Recorded(torch.autograd.Function):
         result = _compute(primitive, call, operands)
         if isinstance(result, tuple):
             ctx.mark_non_differentiable(*result[1:])
-        elif runtime.is_view(result):
+        elif runtime.base_of(result) is not None:
             result = result.detach()  # autograd forbids changing a view made here in place
         x, *others = operands
         if primitive.keeps == "result":

@@ -1,1 +1,1 @@
-"""torch's own layers on padded input: each sample gets what it would get without its padding."""
+"""MaskedSequential. Released pickles name this package."""

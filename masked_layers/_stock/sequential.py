@@ -9,15 +9,17 @@ from torch import Tensor, nn
 
 from .._core.alignment import as_bool, check_device, including_all, starts_alike, with_rank
 from .._core.checks import check_values
-from .._core.runtime import BatchNorm, InstanceNorm, has_forward_hooks
+from .._core.runtime import BatchNorm, InstanceNorm, has_forward_hooks, has_values
 from .._functional import normalization
 from .._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from .._nn.pooling import MaskedAttentionPool, MaskedPool
 from .._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
-from . import resizing, sliding, tracker
-from .recurrent import recur
-from .spans import fill
-from .windows import per_axis, transposed, windows_of
+from .._sliding import placement, resizing
+from .._sliding.recurrent import recur
+from .._sliding.spans import fill
+from .._sliding.windows import per_axis, transposed, windows_of
+from .._tracking import layers as tracked
+from .._tracking.tracker import current
 
 Masked = tuple[Tensor, Tensor]
 
@@ -49,8 +51,8 @@ class MaskedSequential(nn.Sequential):
     """
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Masked:  # type: ignore[override]
-        if not torch.compiler.is_compiling() and (outer := tracker.current()) is not None:
-            return outer.run_by_own_mask(self.forward, x, mask)
+        if not torch.compiler.is_compiling() and (outer := current()) is not None:
+            return tracked.run_by_own_mask(outer, self.forward, x, mask)
         check_values("x", x, min_rank=2)
         if mask is None:  # of size 1, so that no layer has anything to mask
             y, kept, _ = _run_all(self, x, including_all(x), True)
@@ -81,7 +83,7 @@ def _run_all(layers: Any, x: Tensor, mask: Tensor, is_clean: bool) -> tuple[Tens
             x, mask, is_clean = _run_all(layer, x, mask, is_clean)
         elif isinstance(layer, CONVOLUTIONS) and _is_stock(layer, nn.Module):
             (x, mask), is_clean = _convolve(layer, x, mask, is_clean), False
-        elif (rule := _find_rule(layer)) is not None:
+        elif (rule := _find_rule(layer, has_values(mask))) is not None:
             (x, mask), is_clean = rule(layer, x, mask), True
         else:  # NaN would reach its parameters' gradients
             (x, mask), is_clean = _as_it_is(layer, x if is_finite else fill(x, mask), mask), False
@@ -117,7 +119,7 @@ def _convolve(layer: Any, x: Tensor, mask: Tensor, is_clean: bool) -> Masked:
     windows = windows_of(_rank(layer, x), *options)
     windows = transposed(windows, layer.output_padding) if layer.transposed else windows
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    return sliding.convolve(layer, x, mask, windows, mode, is_clean)
+    return placement.convolve(layer, x, mask, windows, mode, is_clean)
 
 
 def _pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
@@ -125,12 +127,12 @@ def _pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
     options = (getattr(layer, "padding", 0), getattr(layer, "dilation", 1), layer.ceil_mode)
     windows = windows_of(_rank(layer, x), layer.kernel_size, layer.stride, *options)
     if isinstance(layer, MAX_POOLS):
-        return sliding.max_pool(layer, x, mask, windows)
+        return placement.max_pool(layer, x, mask, windows)
     if isinstance(layer, AVERAGE_POOLS) and not getattr(layer, "divisor_override", None):
-        return sliding.average_pool(layer, x, mask, windows, layer.count_include_pad)
+        return placement.average_pool(layer, x, mask, windows, layer.count_include_pad)
     if isinstance(layer, POWER_POOLS) and layer.ceil_mode:
         raise ValueError(f"{layer} cannot be masked with ceil_mode=True.")
-    y, mask = sliding.convolve(layer, x, mask, windows, "constant", False)
+    y, mask = placement.convolve(layer, x, mask, windows, "constant", False)
     return fill(y, mask), mask
 
 
@@ -207,7 +209,8 @@ def _ours(layer: Any, x: Tensor, mask: Tensor) -> Masked:
 
 
 def _tracked(layer: nn.Module, x: Tensor, mask: Tensor) -> Masked:
-    y, mask = tracker.run_layer(layer, x, mask)
+    y, new = tracked.run_layer(layer, fill(x, mask), mask)
+    y, mask = _checked(layer, y, mask if new is None else new)
     return fill(y, mask), mask
 
 
@@ -258,13 +261,14 @@ _REPLACED: tuple[tuple[Any, Rule], ...] = (
     (tuple(kind for kinds, _ in _PAD_MODES for kind in kinds), _pad),
 )
 _MIXING = (*CONVOLUTIONS, *(kind for kinds, _ in _CALLED + _REPLACED for kind in kinds))
+_ALONG_AN_AXIS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Sequential)
 _UNMASKABLE = (
     *(MaskedReduce, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, *_of_each_rank("MaxUnpool")),
     *(nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer),
 )
 
 
-def _find_rule(layer: nn.Module) -> Rule | None:
+def _find_rule(layer: nn.Module, can_track: bool) -> Rule | None:
     if isinstance(layer, _UNMASKABLE):
         raise TypeError(
             f"MaskedSequential cannot mask a {type(layer).__name__}. Call it afterwards, with the "
@@ -279,7 +283,10 @@ def _find_rule(layer: nn.Module) -> Rule | None:
     forward = type(layer).forward
     if not _is_stock(layer, nn.Module) and "mask" in inspect.signature(forward).parameters:
         return _with_mask
-    return _tracked if any(isinstance(part, _MIXING) for part in layer.modules()) else None
+    if any(isinstance(part, _MIXING) for part in layer.modules()):
+        return _tracked
+    is_pointwise = _is_stock(layer, nn.Module) and not isinstance(layer, _ALONG_AN_AXIS)
+    return _tracked if can_track and not is_pointwise else None
 
 
 def masked_by_rule(model: nn.Module) -> list[nn.Module]:

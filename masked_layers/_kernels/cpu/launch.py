@@ -34,7 +34,7 @@ def prepare(launch: Launch, inputs: Sequence[Operand]) -> Call | None:
 def execute(call: Call, inputs: Sequence[Any]) -> Any:
     """Allocate the outputs and fill them. Several come as a tuple, and None means a bad value."""
     (packed, _, reaches, forms, is_parallel), numbers, _, _ = call
-    addresses = []
+    addresses: list[int] = []
     for tensor in inputs:
         if tensor is not None:
             itemsize, reach = reaches[len(addresses)]

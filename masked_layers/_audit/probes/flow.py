@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .compare import Shapes
-from .region import Reading, Region
-from .trace import Call, Key, Observer
+from ..compare import Shapes
+from ..region import Reading, Region
+from ..trace import Call, Key, Observer
+
+_OUTLIER = 30  # times the median. One huge valid gradient must not make a stray one look small.
 
 
 def _project(output: Tensor, generator: torch.Generator) -> Tensor:
@@ -73,7 +75,7 @@ def _stray_share(grad: Tensor, reading: Reading) -> float:
     is_valid, sizes = reading.mark(grad), grad.abs().float()
     stray = sizes.masked_fill(is_valid, 0).nan_to_num(math.inf, math.inf).max().item()
     valid = sizes[is_valid].nan_to_num(0, 0)
-    typical = 30 * valid[valid > 0].median().nan_to_num(0).item()
+    typical = _OUTLIER * valid[valid > 0].median().nan_to_num(0).item()
     return stray / (min(valid.max().item(), typical) or 1)
 
 

@@ -41,16 +41,25 @@ class Placement:
     """Where samples must lie for windows over the trailing axes, and what comes out.
 
     A sample that is padded on the left only stays so. Any other keeps its start over the stride.
+    `within` gives the samples' extents, where a hole may lie at an end.
     """
 
     def __init__(
-        self, mask: Tensor, shape: Sequence[int], windows: Sequence[Window], mode: str = "constant"
+        self,
+        mask: Tensor,
+        shape: Sequence[int],
+        windows: Sequence[Window],
+        mode: str = "constant",
+        within: Tensor | None = None,
     ) -> None:
         axes = range(len(shape) - len(windows), len(shape))
-        spans = find_spans(mask, shape, axes)
+        spans = find_spans(mask if within is None else within, shape, axes)
         self.windows = dict(zip(axes, windows, strict=True))
         self.axes: list[_Axis] = []
-        self.included, self.holes = mask, find_holes(mask, spans)
+        self.included, self.holes = (
+            mask,
+            find_holes(mask, spans) if within is None else within & ~mask,
+        )
         exists = [
             self._place(axis, shape[axis], self.windows[axis], span, mode)
             for axis, span in spans.items()
@@ -112,7 +121,12 @@ def _lengthened(
     """torch refuses a batch in which every sample is too short, so add padding and cut it again."""
 
     def run_on_any_length(
-        run: Run, x: Tensor, mask: Tensor, windows: Sequence[Window], *options: Any
+        run: Run,
+        x: Tensor,
+        mask: Tensor,
+        windows: Sequence[Window],
+        *options: Any,
+        within: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         short: list[int] = []
         for axis, window in enumerate(windows, x.ndim - len(windows)):
@@ -120,7 +134,7 @@ def _lengthened(
             if mask.shape[axis] == size and (size == 0 or window.outputs(size) < 1):
                 amounts = [0, 0] * (x.ndim - 1 - axis) + [0, window.reach() + 2 * window.before + 1]
                 x, mask, short = F.pad(x, amounts), F.pad(mask, amounts), [*short, axis]
-        y, mask = layer(run, x, mask, windows, *options)
+        y, mask = layer(run, x, mask, windows, *options, None if short else within)
         for axis in short:
             y, mask = y.narrow(axis, 0, 0), mask.narrow(axis, 0, 0)
         return y, mask
@@ -130,28 +144,41 @@ def _lengthened(
 
 @_lengthened
 def convolve(
-    run: Run, x: Tensor, mask: Tensor, windows: Sequence[Window], mode: str, is_clean: bool
+    run: Run,
+    x: Tensor,
+    mask: Tensor,
+    windows: Sequence[Window],
+    mode: str,
+    is_clean: bool,
+    within: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """A convolution, which reads holes as zero. Excluded outputs hold finite garbage.
 
     `is_clean` says that `x` is 0 where excluded.
     """
-    placement = Placement(mask, x.shape, windows, mode)
+    placement = Placement(mask, x.shape, windows, mode, within)
     return placement.run(run, x, 0, is_clean), placement.mask
 
 
 @_lengthened
-def max_pool(run: Run, x: Tensor, mask: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
-    placement = Placement(mask, x.shape, windows)
+def max_pool(
+    run: Run, x: Tensor, mask: Tensor, windows: Sequence[Window], within: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    placement = Placement(mask, x.shape, windows, within=within)
     return fill(placement.run(run, x, worst_value(x.dtype, True)), placement.mask), placement.mask
 
 
 @_lengthened
 def average_pool(
-    run: Run, x: Tensor, mask: Tensor, windows: Sequence[Window], counts_padding: bool
+    run: Run,
+    x: Tensor,
+    mask: Tensor,
+    windows: Sequence[Window],
+    counts_padding: bool,
+    within: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The stock average, with its divisor exchanged for the unpadded run's less the holes."""
-    placement = Placement(mask, x.shape, windows)
+    placement = Placement(mask, x.shape, windows, within=within)
     y = placement.run(run, x, 0)
     used = wanted = interior = torch.ones((), dtype=torch.int64, device=mask.device)
     planned = {plan.axis: plan for plan in placement.axes}

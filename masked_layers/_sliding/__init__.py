@@ -1,0 +1,1 @@
+"""torch's convolutions, pools, padding and RNNs, each at a sample's own ends."""

@@ -1,0 +1,225 @@
+"""One call of a torch function, as a rule sees it."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._sliding import spans
+from .layout import ApartError, Factor, Layout, Lengths, Samples, UnsureError, compressed
+from .sizes import BatchSize, Varying, each_of, plain
+
+if TYPE_CHECKING:
+    from .tracker import Tracker
+
+# A tensor, and a label for each of its axes. Axes with one label meet, as in einsum.
+Labelled = tuple[Tensor, Sequence[Hashable]]
+
+
+class Call:
+    def __init__(
+        self, tracker: "Tracker", function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        self.tracker, self.function, self.args, self.kwargs = tracker, function, args, kwargs
+        self.layout = tracker.layout
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    def run(self, *leading: Any) -> Any:
+        """Make the call, with other first arguments if there are any."""
+        return self.function(*leading, *self.args[len(leading) :], **self.kwargs)
+
+    def give(self, result: Any, layout: Layout) -> Any:
+        """Note the layout of a tensor, or of each in a tuple."""
+        for part in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(part, Tensor):
+                self.tracker.note(part, layout)
+        return result
+
+    def each(self, number: Any) -> tuple[Any, ...]:
+        """What a number, or a scalar tensor, would be for each sample alone."""
+        if isinstance(number, Tensor):
+            own = self.layout(number).each
+            return tuple(own.tolist()) if own is not None else (number.item(),) * self.tracker.count
+        if getattr(number, "spans_batch", False):
+            raise UnsureError("it is given a product of the batch size and a padded size")
+        return each_of(number, self.tracker.token, self.tracker.count)
+
+    def varies(self, number: Any) -> bool:
+        if isinstance(number, Tensor):
+            return self.layout(number).each is not None
+        return isinstance(number, Varying) and number.token is self.tracker.token
+
+    def axis_of_size(self, size: Any) -> Lengths | Samples | None:
+        """What an axis holds that is made with this size."""
+        if isinstance(size, BatchSize) and size.token is self.tracker.token:
+            return size.samples
+        if not self.varies(size):
+            return None
+        return self.new_lengths(self.each(size), int(plain(size)), getattr(size, "source", None))
+
+    def new_lengths(self, each: Sequence[int], size: int, like: Lengths | None = None) -> Lengths:
+        return (like or self.tracker.first_lengths).resized(each, size)
+
+    def mask(self, x: Tensor, axes: Collection[int] | None = None) -> Tensor | None:
+        """The mask of `x`, on the CPU, or None if it has no padding along these axes."""
+        layout = self.layout(x)
+        along = layout.padded(axes)
+        if not along or (layout.present is None and all(is_full(factor) for factor in along)):
+            return None
+        self.tracker.check_backward_follows()
+        for factor in along:
+            if (guess := getattr(factor.holds, "guess", None)) is not None:
+                guess.is_used = True
+        return layout.included(x.shape, [f for f in layout.padded() if f in along or _is_sure(f)])
+
+    def filled(self, x: Tensor, axes: Collection[int] | None = None, value: float = 0) -> Tensor:
+        mask = self.mask(x, axes)
+        return x if mask is None else fill(x, mask, value)
+
+    def mixes(self, x: Tensor, axes: Collection[int]) -> None:
+        """A weight of a fixed size meets these axes, so they cannot be padded."""
+        layout = self.layout(x)
+        for factor in layout.padded(axes):
+            if not is_full(factor):
+                self.tracker.doubt(factor.holds)
+                raise UnsureError("a weight of a fixed size runs over a padded axis", loses=True)
+        if layout.has_batch_in(axes):
+            raise UnsureError("a weight runs over the samples", loses=True)
+
+    def meet(self, operands: Sequence[Labelled], labels: Sequence[Hashable]) -> Layout:
+        """The layout of a result with these labels, once the operands are seen to agree."""
+        held: dict[Hashable, dict[int, Lengths | Samples]] = {}
+        sizes: dict[Hashable, int] = {}
+        layouts = [self.layout(x) for x, _ in operands]
+        for x, own in operands:
+            for label, size in zip(own, x.shape, strict=True):
+                sizes[label] = size if size != 1 else sizes.get(label, 1)
+        for (x, own), layout in zip(operands, layouts, strict=True):
+            for axis, holds, inner in layout.factors:
+                if x.shape[axis] == sizes[own[axis]]:
+                    _join(held.setdefault(own[axis], {}), holds, inner)
+        factors = [
+            Factor(axis, holds, inner)
+            for axis, label in enumerate(labels)
+            for inner, holds in held.get(label, {}).items()
+        ]
+        present = None
+        for (x, own), layout in zip(operands, layouts, strict=True):
+            for axis, label in enumerate(own):
+                if label in held and x.shape[axis] > 1 and x.stride(axis):
+                    self._check_follows(x, axis, own, held)
+            if layout.present is not None:
+                places = [labels.index(label) if label in labels else None for label in own]
+                if (moved := layout.moved(places, len(labels)).present) is not None:
+                    present = moved if present is None else compressed(present & moved)
+        is_pooled = any(layout.is_pooled for layout in layouts)
+        result = Layout(tuple(factors), present)
+        if is_pooled and result.batch() and not self.tracker.model.training:
+            raise UnsureError("it gives each sample a statistic of the whole batch, in eval mode")
+        return result._replace(is_pooled=is_pooled and not result.batch())
+
+    def _check_follows(
+        self,
+        x: Tensor,
+        axis: int,
+        labels: Sequence[Hashable],
+        held: dict[Hashable, dict[int, Lengths | Samples]],
+    ) -> None:
+        """An axis that meets a padded one must be padded too, or alone it would not fit."""
+        own = {factor.inner for factor in self.layout(x).padded([axis])}
+        for inner, holds in held[labels[axis]].items():
+            if isinstance(holds, Lengths) and inner not in own and not holds.is_full():
+                if not x.requires_grad and _includes_all(x, labels, held):
+                    return
+                self.tracker.doubt(holds)
+                raise ApartError(
+                    "it lines a padded axis up with an axis whose size did not come from the "
+                    "padded tensor's shape"
+                )
+
+
+def _includes_all(
+    x: Tensor, labels: Sequence[Hashable], held: dict[Hashable, dict[int, Lengths | Samples]]
+) -> bool:
+    """Whether it is a mask that the model has made, and is all 1 or all 0 within the samples."""
+    factors = [
+        Factor(axis, holds, inner)
+        for axis, label in enumerate(labels)
+        for inner, holds in held.get(label, {}).items()
+        if x.shape[axis] > 1
+    ]
+    layout = Layout(tuple(factors))
+    if len({getattr(f.holds, "each", None) for f in factors}) == 1 and not layout.batch():
+        values = x.cpu()  # it has no batch axis, so all of it counts
+    else:
+        values = x.cpu().masked_select(layout.included(x.shape, layout.padded()))
+    return bool((values == 0).all() or (values == 1).all())
+
+
+def _join(known: dict[int, Lengths | Samples], new: Lengths | Samples, inner: int) -> None:
+    old = known.setdefault(inner, new)
+    for other, holds in known.items():
+        is_overlapping = other < inner * new.size and inner < other * holds.size
+        if is_overlapping and (other != inner or holds.size != new.size):
+            raise ApartError("it combines tensors whose samples or positions lie in other orders")
+    if old is new:
+        return
+    if not (isinstance(old, Lengths) and isinstance(new, Lengths)):
+        if old != new:
+            raise UnsureError("it combines tensors whose samples lie in other orders", loses=True)
+        return
+    if not old.agrees_with(new):
+        raise UnsureError(
+            "there are two candidates for the mask: it combines tensors whose samples have the "
+            f"lengths {list(old.each[:8])} and {list(new.each[:8])}",
+            loses=True,
+        )
+    for guess in (old.guess, new.guess) if old.guess is not new.guess else ():
+        if guess is not None:
+            guess.is_confirmed = True
+
+
+def _is_sure(factor: Factor) -> bool:
+    guess = getattr(factor.holds, "guess", None)
+    return guess is None or guess.is_confirmed
+
+
+def is_full(factor: Factor) -> bool:
+    return isinstance(factor.holds, Lengths) and factor.holds.is_full()
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", type(function).__name__)
+    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+
+
+def fill(x: Tensor, mask: Tensor, value: float = 0) -> Tensor:
+    if x.is_complex():
+        return torch.where(spans.beside(mask, x), x, value)
+    return spans.fill(x, mask, value)
+
+
+def axes_of(dim: Any, rank: int) -> list[int]:
+    """None and an empty list mean all axes."""
+    listed = list(dim) if isinstance(dim, (list, tuple)) else [] if dim is None else [dim]
+    if not all(isinstance(axis, int) and not isinstance(axis, bool) for axis in listed):
+        raise UnsureError("its axes are not given as numbers")
+    return [axis % rank for axis in listed] if listed and rank else list(range(rank))
+
+
+def trailing(x: Tensor, count: int) -> range:
+    return range(x.ndim - count, x.ndim)
+
+
+def from_right(x: Tensor) -> range:
+    """Labels that line axes up as broadcasting does."""
+    return range(-x.ndim, 0)
+
+
+def listed(values: Sequence[Any]) -> list[Any]:
+    """Sizes or axes that torch takes one by one, or as one sequence."""
+    return list(values[0] if len(values) == 1 and isinstance(values[0], (list, tuple)) else values)

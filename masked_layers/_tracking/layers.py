@@ -1,0 +1,71 @@
+"""Where MaskedSequential and the tracker meet: each may be running inside the other."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from .._core import runtime
+from .._core.alignment import as_bool, with_rank
+from .._sliding.spans import beside
+from .inputs import Padding, rolled
+from .layout import Factor, Layout, compressed
+from .model import check_eager
+from .passes import Pass
+from .tracker import Settings, Tracker, watched_by
+
+Masked = tuple[Tensor, Tensor]
+
+
+@runtime.uncompiled
+def run_layer(layer: nn.Module, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The output of a layer that takes no mask, and its mask if that is known and has changed.
+
+    Masks have their tensor's rank.
+    """
+    check_eager(layer, mask)
+    padding = Padding("mask", mask, "included")
+    if padding.is_absent():
+        y = layer(x)
+        return y, with_rank(mask.flatten(1).any(1), y.ndim) if isinstance(y, Tensor) else None
+    own = Pass(layer, lambda given: layer(given["x"]), {"x": x, "mask": mask}, padding, Settings())
+    y = own.result()
+    if not isinstance(y, Tensor) or (layout := own.layouts[0]).lost_in is not None:
+        return y, None
+    batch = layout.batch()
+    if len(y) != len(x) or (batch and batch.axis) or layout.padded([0, 1]):
+        return y, None
+    new = rolled(
+        layout.included(y.shape, layout.padded()).expand(len(y), *[-1] * (y.ndim - 1)), layout, -1
+    )
+    return y, beside(new, y) & with_rank(mask.flatten(1).any(1), y.ndim)
+
+
+def run_by_own_mask(
+    tracker: Tracker, forward: Callable[..., Masked], x: Tensor, mask: Tensor | None
+) -> Masked:
+    """Let a layer that takes a mask run unwatched, and go on with the mask that it returns."""
+    with watched_by(None):
+        layout = tracker.layout(x)
+        if layout.batch() and layout.padded() and not layout.padded([0, 1]):
+            own = beside(layout.included(x.shape, layout.padded()).any(1), x)
+            mask = own if mask is None else with_rank(as_bool(mask), own.ndim) & own
+        y, new = forward(x, mask)
+        padding, batch = (
+            Padding("mask", new, "included"),
+            layout.batch() or tracker.layout(mask).batch(),
+        )
+        axes = [axis for axis in range(1, new.ndim) if new.shape[axis] != 1]
+        order = getattr(batch and batch.holds, "order", range(len(x)))
+        factors = [batch._replace(axis=0)] if batch else padding.samples(0)
+        for axis, holds in zip(axes, padding.lengths, strict=True):
+            ends = [
+                start + n for start, n in zip(holds.starts or [0] * len(x), holds.each, strict=True)
+            ]
+            each = [dict(zip(order, ends, strict=True)).get(i, 0) for i in range(tracker.count)]
+            factors.append(Factor(axis, tracker.first_lengths.resized(each, holds.size)))
+        of_mask = Layout(tuple(factors))
+        present = compressed(new.cpu() | ~of_mask.included(new.shape, of_mask.padded()))
+        tracker.note(new, of_mask._replace(is_mask=True))
+        places = [0, *range(2, new.ndim + 1)]
+        tracker.note(y, of_mask._replace(present=present).moved(places, y.ndim))
+    return y, new
