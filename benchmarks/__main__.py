@@ -141,6 +141,43 @@ def models(options: argparse.Namespace) -> None:
     print(tabulate(lines, ["Work", "ms", "ratio"], "github", disable_numparse=True))
 
 
+def skipping(options: argparse.Namespace) -> None:
+    """Lengths are spread evenly. The last column is the same race with no padding."""
+    from .whole_models import FAMILIES, pretrained
+
+    lines, device = [], options.device
+    for family in (*FAMILIES, *[pretrained] * options.hub):
+        for (name, jobs), (_, full) in zip(
+            family(device, False), family(device, True), strict=True
+        ):
+            if not re.search(options.only, name):
+                continue
+            times = race(jobs, device, 10 * options.seconds, min_rounds=3)
+            even = race(
+                {n: full[n] for n in ("ours", "stock")}, device, 5 * options.seconds, min_rounds=3
+            )
+            ratios = [
+                f"{times[n] / times['ours']:.2f}" if n in times else ""
+                for n in ("stock", "loop", "nested")
+            ]
+            peaks = [
+                f"{peak_bytes(jobs[n], device) / 2**20:.0f}"
+                for n in ("ours", "stock")
+                if "training" in name
+            ]
+            lines.append(
+                [
+                    name,
+                    f"{times['ours'] * 1e3:.0f}",
+                    *ratios,
+                    " / ".join(peaks),
+                    f"{even['stock'] / even['ours']:.2f}",
+                ]
+            )
+    headers = ["Work", "ms", "stock", "loop", "nested", "peak MiB, ours / stock", "no padding"]
+    print(tabulate(lines, headers, "github", disable_numparse=True))
+
+
 def traffic(options: argparse.Namespace) -> None:
     """What plain torch would launch and move on an accelerator. No time is taken."""
     lines = []
@@ -162,17 +199,23 @@ def averaging(options: argparse.Namespace) -> None:
             print(f"In the {example}, {account} takes {share:.2%} of the training time.")
 
 
-PARTS = {part.__name__: part for part in (table, calls, sweep, scaling, models, traffic, averaging)}
+PARTS = {
+    part.__name__: part
+    for part in (skipping, table, calls, sweep, scaling, models, traffic, averaging)
+}
 
 
 def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["table", "sweep"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["skipping", "table", "sweep"])
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each cell of the sweep")
     parser.add_argument("--plot", type=Path, default="runs/speed.png")
+    parser.add_argument(
+        "--hub", action="store_true", help="add pretrained models, which it downloads"
+    )
     parser.add_argument("--triton", action="store_true", help="turn the Triton kernels on")
     options = parser.parse_args(args)
     torch.set_num_threads(options.threads)

@@ -1,11 +1,9 @@
 """Races of whole computations: structure losses, and masked against stock layers."""
 
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
-from transformers import Wav2Vec2Config, Wav2Vec2Model
 
 import masked_layers as ml
 from masked_layers import structure
@@ -75,18 +73,9 @@ def _convolutions(device: torch.device) -> Iterator[Race]:
     yield "that block, with backward", {n: _with_backward(job, learned) for n, job in jobs.items()}
 
 
-def _wav2vec2(device: torch.device) -> Iterator[Race]:
-    stock = Wav2Vec2Model(Wav2Vec2Config()).to(device).eval()
-    masked = ml.mask_model(deepcopy(stock), "attention_mask")
-    x = torch.randn(4, 48000, device=device)
-    mask = ml.lengths_to_mask(torch.linspace(16000, 48000, 4, device=device).long()).long()
-    jobs = {"ours": lambda: masked(x, mask), "peer": lambda: stock(x, mask)}
-    yield "wav2vec2-base under `mask_model`, four clips of 1 to 3 s, against itself", jobs
-
-
 def races(device: torch.device) -> Iterator[Race]:
     """Each has the jobs "ours" and "peer"."""
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    for family in (_structure, _convolutions, _wav2vec2):
+    for family in (_structure, _convolutions):
         yield from family(device)

@@ -3,6 +3,7 @@
 from . import structure, tensor_utils
 from ._audit.audit import assert_padding_invariant, audit_padding
 from ._audit.report import PaddingReport
+from ._functional.attention import masked_attention
 from ._functional.masks import lengths_to_mask, pair_mask, segment_ids
 from ._functional.order import masked_amax, masked_amin, masked_argmax, masked_argmin, masked_median
 from ._functional.packing import fill_padding, pad_sequences, repad, unpad
@@ -60,6 +61,7 @@ __all__ = [
     "masked_amin",
     "masked_argmax",
     "masked_argmin",
+    "masked_attention",
     "masked_binary_cross_entropy_with_logits",
     "masked_center",
     "masked_cross_entropy",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import masked_layers as ml
 
@@ -384,8 +385,26 @@ STRUCTURE = [
     ),
 ]
 
+
+def heads(x):
+    """Two heads of queries, keys and values, which are parts of `x`."""
+    split = x.unflatten(-1, (2, 2)).transpose(-2, -3)
+    return split, split.flip(-1), split.flip(-3)
+
+
+def self_attention(x, mask, *_):
+    with sdpa_kernel(SDPBackend.MATH):  # the only one of torch's that has every derivative
+        return ml.masked_attention(*heads(x), mask).transpose(1, 2).flatten(2)
+
+
+def attend(v, *_):
+    query, key, value = heads(v)
+    return ((query @ key.mT / math.sqrt(2)).softmax(-1) @ value).transpose(0, 1).flatten(1)
+
+
 OPERATIONS = [
     *STRUCTURE,
+    Operation("masked_attention", self_attention, per_position(attend), per_position=True),
     Operation(
         "masked_topk",
         lambda x, m, *_: ml.masked_topk(x, column(m), 3, 1)[0],

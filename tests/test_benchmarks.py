@@ -45,7 +45,19 @@ def test_pooling_needs_memory_for_its_result_and_gradient_only(backward, kernels
 def test_the_command_prints_a_table_and_saves_a_plot(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(command, "TABLE", [Row("argmax", (2, 32, 32))])
     monkeypatch.setattr(command, "SWEEP_SHAPES", [(2, 32, 32)])
-    command.main(["--only", "argmax", "--seconds", "0", "--plot", str(tmp_path / "plot.png")])
+    command.main(
+        [
+            "--parts",
+            "table",
+            "sweep",
+            "--only",
+            "argmax",
+            "--seconds",
+            "0",
+            "--plot",
+            str(tmp_path / "plot.png"),
+        ]
+    )
     assert "| argmax, `[2,32,32]`" in capsys.readouterr().out
     assert (tmp_path / "plot.png").stat().st_size
 

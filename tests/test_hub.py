@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import masked_layers as ml
 
@@ -74,3 +75,24 @@ def test_wav2vec2_fails_the_audit_until_one_call_mends_it():
         f"{report}\nLargest difference in logits: {before:.2g}, then {batched_against_alone():.2g}"
     )
     assert batched_against_alone() < 1e-4 < before
+
+
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "facebook/wav2vec2-base-960h"]
+)
+def test_skipping_gives_the_same_outputs_with_less_arithmetic(name):
+    model, is_speech = transformers.AutoModel.from_pretrained(name), "wav2vec2" in name
+    lengths = [16000, 9000, 5000] if is_speech else [128, 70, 30, 9]
+    mask = ml.lengths_to_mask(lengths)
+    x = torch.randn(mask.shape) if is_speech else torch.randint(1000, 9999, mask.shape)
+    outputs, flops = [], []
+    with torch.no_grad():
+        alone = [model(x[i : i + 1, :n])[0][0] for i, n in enumerate(lengths)]
+        for skip_padding in (False, True):
+            ml.mask_model(model, "attention_mask", if_unsure="raise", skip_padding=skip_padding)
+            with FlopCounterMode(display=False) as counter:
+                y = model(x, attention_mask=mask.long())[0]
+            outputs.append([row[: len(own)] for row, own in zip(y, alone, strict=True)])
+            flops.append(counter.get_total_flops())
+    assert_close(outputs, [alone, alone], rtol=1e-3, atol=1e-3)
+    assert flops[1] < 0.7 * flops[0]

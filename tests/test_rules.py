@@ -39,7 +39,7 @@ def takes_no_labels(operation):
 
 def has_matmul(operation):
     """A matrix product rounds in half precision, and follows autocast, as torch's does."""
-    return "Attention" in operation.name or "linear" in operation.name
+    return "attention" in operation.name.lower() or "linear" in operation.name
 
 
 def has_kernel(operation):

@@ -349,7 +349,7 @@ def run(*layers, mask=HOLES):
         (lambda: run(nn.MaxPool1d(2, return_indices=True)), ValueError, "indices"),
         (lambda: run(nn.Upsample(7)), ValueError, "whole scale_factor"),
         (lambda: run(nn.GRU(10, 2)), ValueError, "whatever its batch_first"),
-        (lambda: run(nn.TransformerEncoderLayer(10, 2)), TypeError, "afterwards"),
+        (lambda: run(nn.FractionalMaxPool2d(2, 1)), TypeError, "afterwards"),
         (lambda: ml.window_mask(HOLES, (3, 3)), ValueError, "kernel_size must be a number or 1"),
         (lambda: ml.window_mask(HOLES, 3, 0), ValueError, "stride must be at least 1"),
         (lambda: ml.window_mask(HOLES, 3, 2, "same"), ValueError, "stride of 1"),

@@ -150,6 +150,17 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Of any kind, those for all modules included."""
+    shared = nn.modules.module
+    return has_forward_hooks(module) or bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+    )
+
+
 def is_dtensor(tensor: object) -> bool:
     """By its name, since importing the class takes a second."""
     return type(tensor).__name__ == "DTensor"

@@ -36,6 +36,11 @@ enabled = {"cpu": True, "triton": False}
 observers: list[Callable[["Primitive", Operands], Outputs]] = []
 
 
+def is_observed() -> bool:
+    """Whether mask_model is following the calls, in this thread or another."""
+    return not torch.compiler.is_compiling() and bool(observers)
+
+
 class Primitive:
     """An operation with its options, which is called with its operands.
 

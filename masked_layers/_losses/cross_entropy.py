@@ -9,12 +9,13 @@ from torch.nn import functional as F
 from .._core.alignment import align, as_bool, check_device, from_left, with_rank
 from .._core.checks import as_int, check_integers, check_non_negative, check_tensor, check_values
 from .._core.dtypes import cast, loss_dtype
-from .._core.runtime import has_values
+from .._core.runtime import has_values, is_eager_in_reverse_mode
 from .._core.slices import Slices
 from .._functional.rows import map_rows
 from .._kernels.primitives.fill import fill
 from .._kernels.primitives.logsumexp import NegativeLogLikelihood
 from .._kernels.primitives.softmax import Softmax
+from .chunks import rows_in_a_chunk, score_in_chunks
 from .tally import Reduction, Tally, TensorReduction, reduce_loss
 from .terms import Average, Averaging, LossOptions, Terms
 
@@ -147,8 +148,8 @@ def masked_linear_cross_entropy(
 ) -> Tensor | Tally:
     """`masked_cross_entropy(F.linear(hidden, weight, bias), ...)`, projecting included rows only.
 
-    In eager mode time and memory follow the number of included positions, and an accelerator
-    waits once to learn it. Compiled or transformed, it projects every row and never waits.
+    In eager mode it projects a chunk of rows at a time, so it never holds all the logits, and an
+    accelerator waits once to learn which rows. Compiled or transformed, it projects every row and never waits.
 
     Args:
         hidden: `[*, features]`.
@@ -174,7 +175,21 @@ def masked_linear_cross_entropy(
     mask, weights = labels.align(mask, weights)
 
     def score(rows: Tensor, included: Tensor, target: Tensor) -> Tensor:
+        # Probabilities are as large as the logits anyway.
+        is_plain = not (labels.is_soft or (class_weight is not None and class_weight.requires_grad))
+        if (
+            is_plain
+            and has_values(rows)
+            and has_values(mask)
+            and is_eager_in_reverse_mode()
+            and target.numel() > rows_in_a_chunk(len(weight))
+        ):
+            flat = score_in_chunks(of_included, rows.flatten(0, -2), weight, bias, target.flatten())
+            return flat.view(target.shape)
         return labels.score(F.linear(rows, weight, bias), included, target)
+
+    def of_included(logits: Tensor, target: Tensor) -> Tensor:
+        return labels.score(logits, torch.ones_like(target, dtype=torch.bool), target)
 
     if has_values(hidden) and has_values(mask):
         loss = map_rows(score, mask, hidden, mask, labels.target)

@@ -1,47 +1,73 @@
 """A container that carries a mask through torch's own layers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.alignment import as_bool, check_device, including_all, starts_alike, with_rank
-from .._core.checks import check_values
-from .._core.runtime import BatchNorm, InstanceNorm, has_forward_hooks, has_values
+from .._core.alignment import (
+    as_bool,
+    check_device,
+    including_all,
+    is_known_to_include_all,
+    starts_alike,
+    with_rank,
+)
+from .._core.checks import check_flag, check_values
+from .._core.runtime import (
+    BatchNorm,
+    InstanceNorm,
+    has_forward_hooks,
+    has_hooks,
+    has_values,
+    is_eager_in_reverse_mode,
+    is_free_to_read,
+)
 from .._functional import normalization
+from .._functional.costs import costs_on
 from .._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from .._nn.pooling import MaskedAttentionPool, MaskedPool
 from .._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
 from .._sliding import placement, resizing
+from .._sliding.cropped import convolve_each
 from .._sliding.recurrent import recur
-from .._sliding.spans import fill
-from .._sliding.windows import per_axis, transposed, windows_of
+from .._sliding.spans import fill, find_holes, find_spans, starts_at_zero
+from .._sliding.windows import Window, per_axis, transposed, windows_of
 from .._tracking import layers as tracked
 from .._tracking.tracker import current
+from .end_to_end import keeps_positions, run_end_to_end
+from .kinds import (
+    ADAPTIVE_MAX_POOLS,
+    ATTENTION,
+    AVERAGE_POOLS,
+    BY_CHANNEL,
+    CONVOLUTIONS,
+    MAX_POOLS,
+    POWER_POOLS,
+    is_pointwise,
+    is_stock,
+    of_each_rank,
+)
+from .rowwise import is_rowwise, run_rowwise
 
 Masked = tuple[Tensor, Tensor]
-
-
-def _of_each_rank(name: str) -> tuple[type[nn.Module], ...]:
-    return tuple(getattr(nn, f"{name}{rank}d") for rank in (1, 2, 3))
-
-
-CONVOLUTIONS = (*_of_each_rank("Conv"), *_of_each_rank("ConvTranspose"))
-MAX_POOLS, AVERAGE_POOLS = _of_each_rank("MaxPool"), _of_each_rank("AvgPool")
-POWER_POOLS, ADAPTIVE_MAX_POOLS = _of_each_rank("LPPool"), _of_each_rank("AdaptiveMaxPool")
 
 
 class MaskedSequential(nn.Sequential):
     """`nn.Sequential` for padded input: each sample gets what it would get without its padding.
 
-    It masks torch's convolutions, padding layers, pools, norms, RNNs and upsampling, and passes
-    the mask to layers whose `forward` takes a `mask`. Any other layer is called as it is, and must
-    treat each position by itself and leave the positions where they are.
+    It masks torch's convolutions, padding layers, pools, norms, RNNs, upsampling and transformer
+    encoders, and passes the mask to layers whose `forward` takes a `mask`. On the CPU it leaves the
+    padding out of the arithmetic where that saves time.
 
     Call it with `x` `[N, C, *]` and a mask `[N, *]`, which may cover only the first of those axes.
     It returns the output, which is 0 where excluded, and its bool mask.
+
+    Args:
+        channels_last: Whether `x` and the output are `[N, *, C]`. Linear, LayerNorm, RMSNorm, a
+            first Embedding and your own layers then get that order, and the others are turned.
 
     Example:
         >>> block = MaskedSequential(torch.nn.Conv1d(3, 8, 3, stride=2), torch.nn.BatchNorm1d(8))
@@ -50,54 +76,121 @@ class MaskedSequential(nn.Sequential):
         (torch.Size([2, 8, 19]), tensor([19, 10]))
     """
 
+    channels_last = False  # for a pickle that was made before there was the option
+
+    def __init__(self, *layers: Any, channels_last: bool = False) -> None:
+        check_flag("channels_last", channels_last)
+        super().__init__(*layers)
+        self.channels_last = channels_last
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        if isinstance(index, slice):
+            part.channels_last = self.channels_last  # type: ignore[assignment]
+        return part
+
+    def extra_repr(self) -> str:
+        return "channels_last=True" if self.channels_last else ""
+
     def forward(self, x: Tensor, mask: Tensor | None) -> Masked:  # type: ignore[override]
         if not torch.compiler.is_compiling() and (outer := current()) is not None:
-            return tracked.run_by_own_mask(outer, self.forward, x, mask)
+            return tracked.run_by_own_mask(outer, self.forward, x, mask, self.channels_last)
         check_values("x", x, min_rank=2)
+        given = x.shape
+        if self.channels_last:
+            takes_ids = any(is_stock(layer, nn.Embedding) for layer in _flattened(self)[:1])
+            x = x.unsqueeze(1) if takes_ids else x.movedim(-1, 1)
         if mask is None:  # of size 1, so that no layer has anything to mask
-            y, kept, _ = _run_all(self, x, including_all(x), True)
-            return y, kept.squeeze(1).expand(y.shape[0], *y.shape[2:])
+            y, kept = _run_all(self, x, including_all(x), True)
+            returned = kept.squeeze(1).expand(y.shape[0], *y.shape[2:])
+        else:
+            y, kept = _run_all(self, x, self._lined_up(mask, x, given), False)
+            returned = kept.squeeze(1)
+            for _ in range(returned.ndim - mask.ndim):
+                returned = returned.any(-1)
+        return y.movedim(1, -1) if self.channels_last else y, returned
+
+    def _lined_up(self, mask: Tensor, x: Tensor, given: torch.Size) -> Tensor:
         check_values("mask", mask)
         check_device("mask", mask, x)
         wanted = (x.shape[0], *x.shape[2:])
         if mask.ndim > len(wanted) or not starts_alike(mask.shape, wanted):
+            form, other = ("[N, *, C]", False) if self.channels_last else ("[N, C, *]", True)
             raise ValueError(
-                f"mask must be [N, *] = {list(wanted)}, or its leading axes, for x [N, C, *] of "
-                f"shape {list(x.shape)}, got {list(mask.shape)}. For channels last, pass "
-                "x.movedim(-1, 1). For a mask over the last of two axes, pass mask[:, None]."
+                f"mask must be [N, *] = {list(wanted)}, or its leading axes, for x {form} of "
+                f"shape {list(given)}, got {list(mask.shape)}. For the other order of axes, pass "
+                f"channels_last={other}. For a mask over the last of two axes, pass mask[:, None]."
             )
-        rank = mask.ndim
-        mask = with_rank(as_bool(mask).expand(x.shape[0], *mask.shape[1:]).unsqueeze(1), x.ndim)
-        y, mask, is_clean = _run_all(self, x, mask, False)
-        returned = mask.squeeze(1)
-        for _ in range(returned.ndim - rank):
-            returned = returned.any(-1)
-        return y if is_clean else fill(y, mask), returned
+        return with_rank(as_bool(mask).expand(x.shape[0], *mask.shape[1:]).unsqueeze(1), x.ndim)
 
 
-def _run_all(layers: Any, x: Tensor, mask: Tensor, is_clean: bool) -> tuple[Tensor, Tensor, bool]:
-    """`is_clean` says that `x` is 0 where excluded, which spares a pass."""
-    is_finite = is_clean
+def _flattened(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    flat: list[nn.Module] = []
     for layer in layers:
-        if _is_stock(layer, nn.Sequential) and not has_forward_hooks(layer):
-            x, mask, is_clean = _run_all(layer, x, mask, is_clean)
-        elif isinstance(layer, CONVOLUTIONS) and _is_stock(layer, nn.Module):
-            (x, mask), is_clean = _convolve(layer, x, mask, is_clean), False
-        elif (rule := _find_rule(layer, has_values(mask))) is not None:
-            (x, mask), is_clean = rule(layer, x, mask), True
-        else:  # NaN would reach its parameters' gradients
-            (x, mask), is_clean = _as_it_is(layer, x if is_finite else fill(x, mask), mask), False
-        is_finite = True
-    return x, mask, is_clean
+        is_container = is_stock(layer, nn.Sequential) and not has_forward_hooks(layer)
+        flat += _flattened(layer) if is_container else [layer]  # type: ignore[arg-type]
+    return flat
 
 
-def _is_stock(layer: nn.Module, kind: Any) -> bool:
-    """Whether it is of that kind, with torch's own forward."""
-    return (
-        isinstance(layer, kind)
-        and type(layer).forward.__module__.startswith("torch.nn.")
-        and "forward" not in layer.__dict__
-    )
+def _leading(layers: list[nn.Module], belongs: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    run: list[nn.Module] = []
+    for layer in layers:
+        if not belongs(layer):
+            break
+        run.append(layer)
+    return run
+
+
+def _run_all(block: "MaskedSequential", x: Tensor, mask: Tensor, is_clean: bool) -> Masked:
+    """On `[N, C, *]`. `is_clean` says that `x` is 0 where excluded, which spares a pass."""
+    layers, is_finite, is_last = _flattened(block), is_clean, block.channels_last
+    can_look = has_values(mask) and not is_known_to_include_all(mask)
+    while layers:
+        run, y = layers[:1], None
+        if is_rowwise(layers[0], is_last):
+            run = _leading(layers, lambda layer: is_rowwise(layer, is_last) or is_pointwise(layer))
+            y = run_rowwise(run, x.movedim(1, -1), mask[:, 0]).movedim(-1, 1)
+        elif can_look and is_stock(layers[0], nn.Conv1d) and keeps_positions(layers[0]):
+            run = _leading(layers, keeps_positions)
+            y = run_end_to_end(run, x, mask)
+        if y is not None:
+            x, is_clean = y, True
+        else:
+            for layer in run:
+                x, mask, is_clean = _run_one(layer, x, mask, is_clean, is_finite, is_last)
+                is_finite = True
+        layers, is_finite = layers[len(run) :], True
+    return x if is_clean else fill(x, mask), mask
+
+
+def _run_one(
+    layer: nn.Module, x: Tensor, mask: Tensor, is_clean: bool, is_finite: bool, is_last: bool
+) -> tuple[Tensor, Tensor, bool]:
+    if is_stock(layer, CONVOLUTIONS):
+        return *_convolve(layer, x, mask, is_clean), False
+    if is_last and is_stock(layer, nn.Embedding):
+        return layer(fill(x, mask)[:, 0]).movedim(-1, 1), mask, False
+    rule = _find_rule(layer, has_values(mask))
+    if rule is _tracked or rule is _with_mask or rule is _ours or rule is _reduce:
+        return *rule(layer, x, mask, is_last), True
+    if rule is not None:
+        return *rule(layer, x, mask), True
+    is_turned = is_last and not isinstance(layer, BY_CHANNEL)
+    # NaN would reach its parameters' gradients.
+    return *_as_it_is(layer, x if is_finite else fill(x, mask), mask, is_turned), False
+
+
+def _turned(run: Callable[..., Any], is_last: bool) -> Callable[..., Any]:
+    """Something that takes and gives `[N, *, C]`, as if it took and gave `[N, C, *]`."""
+
+    def back(y: Any) -> Any:
+        return y.movedim(-1, 1) if isinstance(y, Tensor) and y.ndim > 2 else y
+
+    def turned(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = run(x.movedim(1, -1), *args, **kwargs)
+        return (back(result[0]), *result[1:]) if isinstance(result, tuple) else back(result)
+
+    return turned if is_last else run
 
 
 def _rank(layer: nn.Module, x: Tensor) -> int:
@@ -119,7 +212,31 @@ def _convolve(layer: Any, x: Tensor, mask: Tensor, is_clean: bool) -> Masked:
     windows = windows_of(_rank(layer, x), *options)
     windows = transposed(windows, layer.output_padding) if layer.transposed else windows
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    if (skipped := _convolve_each(layer, x, mask, windows, mode)) is not None:
+        return skipped
     return placement.convolve(layer, x, mask, windows, mode, is_clean)
+
+
+def _convolve_each(
+    layer: Any, x: Tensor, mask: Tensor, windows: list[Window], mode: str
+) -> Masked | None:
+    """Sample by sample, for right padding, where that saves time."""
+    if not (is_free_to_read(mask) and is_eager_in_reverse_mode()) or has_hooks(layer):
+        return None
+    is_plain = mode == "constant" and not layer.transposed and x.ndim == len(windows) + 2
+    weights = layer.weight.numel()
+    if (
+        not is_plain
+        or mask.shape[2:] != x.shape[2:]
+        or weights * mask[0].numel() < 8 * costs_on(x.device).call
+    ):
+        return None
+    spans = find_spans(mask, x.shape, range(2, x.ndim))
+    if not all(map(starts_at_zero, spans.values())) or find_holes(mask, spans) is not None:
+        return None
+    sizes = torch.stack([span.length.flatten() for span in spans.values()], 1).tolist()
+    y = convolve_each(layer, x, sizes, windows, layer.out_channels, weights)
+    return None if y is None else (y, placement.Placement(mask, x.shape, windows).mask)
 
 
 def _pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
@@ -188,38 +305,43 @@ def _pool_away(layer: Any, x: Tensor, mask: Tensor) -> Masked:
     return layer(x.flatten(2).mT, flat), flat.any(1, keepdim=True)
 
 
-def _reduce(layer: Any, x: Tensor, mask: Tensor) -> Masked:
+def _reduce(layer: Any, x: Tensor, mask: Tensor, is_last: bool) -> Masked:
     """Our reductions by `dim`. An output is included if its slice holds something."""
     axes = tuple(per_axis(layer.dim, 1)) if layer.dim is not None else (0,)
+    if is_last:  # where the layer's axes lie here
+        axes = tuple((0, *range(2, x.ndim), 1)[axis] for axis in axes)
     if any(axis % x.ndim < 2 for axis in axes):
         raise ValueError(f"{layer} must keep the batch and the channels of x [N, C, *] here.")
-    return layer(x, mask), mask.long().sum(axes, layer.keepdim) > 0
+    return _turned(layer, is_last)(x, mask.movedim(1, -1) if is_last else mask), mask.long().sum(
+        axes, layer.keepdim
+    ) > 0
 
 
-def _with_mask(layer: Any, x: Tensor, mask: Tensor) -> Masked:
-    result = layer(fill(x, mask), mask=mask.squeeze(1))
+def _with_mask(layer: Any, x: Tensor, mask: Tensor, is_last: bool) -> Masked:
+    result = _turned(layer, is_last)(fill(x, mask), mask=mask.squeeze(1))
     y, new = (result, mask.squeeze(1)) if isinstance(result, Tensor) else result
     y, mask = _checked(layer, y, with_rank(as_bool(new).unsqueeze(1), y.ndim))
     return fill(y, mask), mask
 
 
-def _ours(layer: Any, x: Tensor, mask: Tensor) -> Masked:
-    result = layer(x, mask.squeeze(1))
+def _ours(layer: Any, x: Tensor, mask: Tensor, _: bool) -> Masked:
+    result = _turned(layer, getattr(layer, "channels_last", False))(x, mask.squeeze(1))
     return (result, mask) if isinstance(result, Tensor) else (result[0], result[1].unsqueeze(1))
 
 
-def _tracked(layer: nn.Module, x: Tensor, mask: Tensor) -> Masked:
-    y, new = tracked.run_layer(layer, fill(x, mask), mask)
+def _tracked(layer: nn.Module, x: Tensor, mask: Tensor, is_last: bool) -> Masked:
+    run = _turned(layer, is_last and not isinstance(layer, _MIXING))
+    y, new = tracked.run_layer(layer, run, fill(x, mask), mask)
     y, mask = _checked(layer, y, mask if new is None else new)
     return fill(y, mask), mask
 
 
-def _as_it_is(layer: nn.Module, x: Tensor, mask: Tensor) -> Masked:
-    y = layer(x)
+def _as_it_is(layer: nn.Module, x: Tensor, mask: Tensor, is_turned: bool) -> Masked:
+    y = _turned(layer, is_turned)(x)
     if isinstance(y, Tensor) and y.ndim != x.ndim and all(size == 1 for size in mask.shape[1:]):
         return y, with_rank(mask.flatten(), y.ndim)  # such as Flatten after a global pool
     if isinstance(layer, nn.Flatten) and y.ndim == 2:  # a fixed length, after an adaptive pool
-        return layer(fill(x, mask)), mask.flatten(1).any(1, keepdim=True)
+        return _turned(layer, is_turned)(fill(x, mask)), mask.flatten(1).any(1, keepdim=True)
     is_folded = isinstance(y, Tensor) and y.ndim == x.ndim - 1 and x.ndim == 4
     if is_folded and (mask.shape[2] == 1 or mask.shape[3] == 1):  # frequencies into channels
         return _checked(layer, y, mask.flatten(2))
@@ -238,12 +360,12 @@ def _checked(layer: nn.Module, y: Any, mask: Tensor) -> Masked:
 
 
 _PAD_MODES = (
-    (_of_each_rank("ConstantPad"), "constant"),
-    (_of_each_rank("ReflectionPad"), "reflect"),
-    (_of_each_rank("ReplicationPad"), "replicate"),
-    (_of_each_rank("CircularPad"), "circular"),
+    (of_each_rank("ConstantPad"), "constant"),
+    (of_each_rank("ReflectionPad"), "reflect"),
+    (of_each_rank("ReplicationPad"), "replicate"),
+    (of_each_rank("CircularPad"), "circular"),
 )
-Rule = Callable[[Any, Tensor, Tensor], Masked]
+Rule = Callable[..., Masked]
 _OURS: tuple[tuple[Any, Rule], ...] = (
     ((MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm, MaskedSequential), _ours),
     ((MaskedPool, MaskedAttentionPool), _pool_away),
@@ -257,14 +379,14 @@ _CALLED: tuple[tuple[Any, Rule], ...] = (
 # These are computed from the layer's attributes, so one with hooks is tracked instead.
 _REPLACED: tuple[tuple[Any, Rule], ...] = (
     ((BatchNorm, InstanceNorm, nn.GroupNorm), _normalise),
-    ((*_of_each_rank("AdaptiveAvgPool"), *ADAPTIVE_MAX_POOLS), _adaptive_pool),
+    ((*of_each_rank("AdaptiveAvgPool"), *ADAPTIVE_MAX_POOLS), _adaptive_pool),
     (tuple(kind for kinds, _ in _PAD_MODES for kind in kinds), _pad),
 )
 _MIXING = (*CONVOLUTIONS, *(kind for kinds, _ in _CALLED + _REPLACED for kind in kinds))
 _ALONG_AN_AXIS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Sequential)
 _UNMASKABLE = (
-    *(MaskedReduce, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, *_of_each_rank("MaxUnpool")),
-    *(nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer),
+    *(MaskedReduce, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, *of_each_rank("MaxUnpool")),
+    *ATTENTION,  # with a forward of their own
 )
 
 
@@ -278,15 +400,15 @@ def _find_rule(layer: nn.Module, can_track: bool) -> Rule | None:
         if isinstance(layer, kinds):
             return rule
     for kinds, rule in _CALLED + (() if has_forward_hooks(layer) else _REPLACED):
-        if _is_stock(layer, kinds):
+        if is_stock(layer, kinds):
             return rule
     forward = type(layer).forward
-    if not _is_stock(layer, nn.Module) and "mask" in inspect.signature(forward).parameters:
+    if not is_stock(layer, nn.Module) and "mask" in inspect.signature(forward).parameters:
         return _with_mask
     if any(isinstance(part, _MIXING) for part in layer.modules()):
         return _tracked
-    is_pointwise = _is_stock(layer, nn.Module) and not isinstance(layer, _ALONG_AN_AXIS)
-    return _tracked if can_track and not is_pointwise else None
+    is_harmless = is_stock(layer, nn.Module) and not isinstance(layer, _ALONG_AN_AXIS)
+    return _tracked if can_track and not is_harmless else None
 
 
 def masked_by_rule(model: nn.Module) -> list[nn.Module]:
@@ -295,7 +417,7 @@ def masked_by_rule(model: nn.Module) -> list[nn.Module]:
     waiting: list[Any] = [part for part in model.modules() if isinstance(part, MaskedSequential)]
     while waiting:
         for layer in waiting.pop():
-            if _is_stock(layer, (nn.Sequential, *_MIXING)):
+            if is_stock(layer, (nn.Sequential, *_MIXING)):
                 found.append(layer)
                 waiting += [layer] * isinstance(layer, nn.Sequential)
     return found

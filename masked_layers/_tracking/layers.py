@@ -17,7 +17,9 @@ Masked = tuple[Tensor, Tensor]
 
 
 @runtime.uncompiled
-def run_layer(layer: nn.Module, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
+def run_layer(
+    layer: nn.Module, run: Callable[[Tensor], Tensor], x: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor | None]:
     """The output of a layer that takes no mask, and its mask if that is known and has changed.
 
     Masks have their tensor's rank.
@@ -25,9 +27,9 @@ def run_layer(layer: nn.Module, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor
     check_eager(layer, mask)
     padding = Padding("mask", mask, "included")
     if padding.is_absent():
-        y = layer(x)
+        y = run(x)
         return y, with_rank(mask.flatten(1).any(1), y.ndim) if isinstance(y, Tensor) else None
-    own = Pass(layer, lambda given: layer(given["x"]), {"x": x, "mask": mask}, padding, Settings())
+    own = Pass(layer, lambda given: run(given["x"]), {"x": x, "mask": mask}, padding, Settings())
     y = own.result()
     if not isinstance(y, Tensor) or (layout := own.layouts[0]).lost_in is not None:
         return y, None
@@ -41,13 +43,14 @@ def run_layer(layer: nn.Module, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor
 
 
 def run_by_own_mask(
-    tracker: Tracker, forward: Callable[..., Masked], x: Tensor, mask: Tensor | None
+    tracker: Tracker, forward: Callable[..., Masked], x: Tensor, mask: Tensor | None, is_last: bool
 ) -> Masked:
     """Let a layer that takes a mask run unwatched, and go on with the mask that it returns."""
     with watched_by(None):
         layout = tracker.layout(x)
-        if layout.batch() and layout.padded() and not layout.padded([0, 1]):
-            own = beside(layout.included(x.shape, layout.padded()).any(1), x)
+        channels = x.ndim - 1 if is_last else 1
+        if layout.batch() and layout.padded() and not layout.padded([0, channels]):
+            own = beside(layout.included(x.shape, layout.padded()).any(channels), x)
             mask = own if mask is None else with_rank(as_bool(mask), own.ndim) & own
         y, new = forward(x, mask)
         padding, batch = (
@@ -66,6 +69,6 @@ def run_by_own_mask(
         of_mask = Layout(tuple(factors))
         present = compressed(new.cpu() | ~of_mask.included(new.shape, of_mask.padded()))
         tracker.note(new, of_mask._replace(is_mask=True))
-        places = [0, *range(2, new.ndim + 1)]
+        places = range(new.ndim) if is_last else [0, *range(2, new.ndim + 1)]
         tracker.note(y, of_mask._replace(present=present).moved(places, y.ndim))
     return y, new

@@ -1,5 +1,6 @@
 """One call of a masked model: followed call by call if that is possible, and else run apart."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from .layout import Layout
 from .tracker import Restart, Settings, Tracker
 
 Run = Callable[[dict[str, Any]], Any]
+
+_LARGE_IMAGE, _MOSTLY_INCLUDED = 96 * 96, 0.85
 
 
 class Pass:
@@ -52,13 +55,28 @@ class Pass:
         if is_alone and tracker.alive:
             return self._apart()[0]
         may_run_apart = self._may_run_apart()
+        settings, kind = self._settings, (*self._given, self._model.training)
+        may_skip = settings.skip_padding and not settings.unsure_in
+        if (
+            may_skip
+            and may_run_apart
+            and settings.are_separate.get(kind)
+            and self._is_quicker_apart(inputs)
+        ):
+            return self._apart()[0]
         while True:
-            tracker.may_run_apart = may_run_apart
+            tracker.may_run_apart, tracker.may_skip = may_run_apart, may_skip
+            tracker.may_restart = self._may_restart()
             try:
-                return self._followed(inputs, tracker)
+                result = self._followed(inputs, tracker)
+                if may_skip and tracker.count > 1:
+                    settings.are_separate[kind] = not tracker.mixes_samples
+                return result
             except Restart as restart:
-                wrong = restart.wrong_guess
-            if wrong is not None:
+                wrong, is_unsure = restart.wrong_guess, restart.without_skipping
+            if is_unsure:
+                may_skip = False
+            elif wrong is not None:
                 self._rejected.add((wrong.name, wrong.axis))
             else:
                 may_run_apart = False
@@ -80,16 +98,28 @@ class Pass:
         )
 
     def _may_run_apart(self) -> bool:
-        """Whether that would give what following the samples gives, and may start afresh."""
+        """Whether that would give what following the samples gives."""
+        return tuple(self._given) not in self._settings.has_loss and self._may_restart()
+
+    def _is_quicker_apart(self, inputs: Inputs) -> bool:
+        """On a CPU, large images gain nothing from a batch, and every layer pays for the padding."""
+        sizes = [math.prod(own) for own in zip(*(h.each for h in self._lengths), strict=True)]
+        share = sum(sizes) / (len(sizes) * math.prod(holds.size for holds in self._lengths))
+        is_large = sum(sizes) >= _LARGE_IMAGE * len(sizes) and self._padding.present is None
+        is_plain = all(x.is_cpu for x, _ in inputs.layouts) and not inputs.guesses
+        return len(self._lengths) > 1 and is_large and is_plain and share < _MOSTLY_INCLUDED
+
+    def _may_restart(self) -> bool:
+        """Whether a pass that is given up leaves nothing behind."""
         modules = self._model.modules()
         return not (
-            tuple(self._given) in self._settings.has_loss
-            or any(m.training and isinstance(m, (BatchNorm, MaskedBatchNorm)) for m in modules)
+            any(m.training and isinstance(m, (BatchNorm, MaskedBatchNorm)) for m in modules)
             or any(holds_state(value) for value in self._given.values())
         )
 
     def _followed(self, inputs: Inputs, tracker: Tracker) -> Any:
         result = tracker.run(self._run, inputs.values)
+        tracker.has_skipped = False  # it has skipped no axis that is a guess
         for guess in inputs.guesses:
             if guess.is_used and not guess.is_confirmed:
                 tracker.unsure(f"the input {guess.name!r}", _ambiguity(guess.axis))

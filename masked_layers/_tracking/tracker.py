@@ -37,8 +37,9 @@ _OTHER_NAMES |= {"batch1": "mat1", "batch2": "mat2", "split_size": "split_size_o
 class Restart(BaseException):
     """Gives a forward pass up. It is no Exception, so that the model does not catch it."""
 
-    def __init__(self, wrong_guess: Guess | None = None) -> None:
-        self.wrong_guess = wrong_guess  # or else the samples have to be run apart
+    def __init__(self, wrong_guess: Guess | None = None, without_skipping: bool = False) -> None:
+        """With neither, the samples have to be run apart."""
+        self.wrong_guess, self.without_skipping = wrong_guess, without_skipping
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Settings:
     warned: set[object] = field(default_factory=set)  # the places, over all forward passes
     unsure_in: dict[str, None] = field(default_factory=dict)  # the modules' paths, in order
     has_loss: set[tuple[str, ...]] = field(default_factory=set)  # with these arguments
+    # By the arguments and the mode: whether a pass has shown that the samples never meet.
+    are_separate: dict[object, bool] = field(default_factory=dict)
 
 
 def current() -> "Tracker | None":
@@ -79,9 +82,12 @@ class Tracker(TorchFunctionMode):
         self.first_lengths, self.count = lengths, len(lengths.each)
         self.alive = [sample for sample, length in enumerate(lengths.each) if length]
         self.may_run_apart = self.is_repeating = False
+        self.may_skip = self.has_skipped = self.may_restart = self.mixes_samples = False
+        self.plans: dict[object, Any] = {}  # for skipping
         self.doubtable: list[Guess] = []
         self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
         self.packings: dict[int, tuple[Tensor, Layout]] = {}  # by the id of their batch sizes
+        self._in_order = Samples(tuple(range(self.count)))
         self._is_training = torch.is_grad_enabled()
         self._entry: FrameType | None = None
 
@@ -124,9 +130,12 @@ class Tracker(TorchFunctionMode):
             self._scan((*args, *kwargs.values()), seen, sizes)
             call = Call(self, func, args, kwargs)
             result = self._follow(call, rule, seen, sizes) if seen or sizes else call.run()
+            had_batch = self.may_skip and any(layout.batch() for _, layout in seen)
             is_mask = bool(seen) and all(layout.is_mask for _, layout in seen)
             for y in _tensors(result):
                 layout = self.layout(y)
+                is_batch = layout.batch() is not None and layout.batch().holds == self._in_order  # type: ignore[union-attr]
+                self.mixes_samples |= had_batch and y.is_floating_point() and not is_batch
                 self.note(
                     y, layout if layout.is_mask == is_mask else layout._replace(is_mask=is_mask)
                 )
@@ -211,6 +220,7 @@ class Tracker(TorchFunctionMode):
                 and rule
             ):
                 self.unsure(call.name, reason)
+            self.mixes_samples = True
             return call.give(call.run(), PLAIN)  # whatever it does, it meets no padding
         if is_apart:
             if not rules.pointwise.writes(call) and all(own.present is None for _, own in seen):
@@ -301,10 +311,13 @@ class Tracker(TorchFunctionMode):
     def unsure(self, call: str, reason: str, path: str | None = None) -> None:
         if self.is_repeating or self._is_harmless():
             return
+        self.mixes_samples = True
+        if self.has_skipped and self.may_restart:  # it may be about to read what was skipped
+            raise Restart(without_skipping=True)
         own, layer, frame = self.place()
         path = own if path is None else path
         self.settings.unsure_in[path] = None
-        if self.settings.if_unsure == "ignore":
+        if self.settings.if_unsure == "ignore" and not self.has_skipped:
             return
         message = (
             f"mask_model cannot vouch for {call} in {layer}: {reason}. To run that on each sample "
