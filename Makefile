@@ -16,7 +16,7 @@ ON_KERNELS := $(patsubst %,tests/test_%.py,kernels memory_safety random_tensors 
 .PHONY: demo test test-full test-triton test-aarch64 gpu-check test-hub sanitize wheel lint bench
 
 demo: .venv/examples.installed .venv/kernels.built
-	$(RUN) examples.$(EXAMPLE) --config $(CONFIG) $(ARGS)
+	$(RUN) examples.$(EXAMPLE) $(if $(filter finetune,$(EXAMPLE)),,--config $(CONFIG)) $(ARGS)
 
 test: .venv/examples.installed .venv/dev.installed .venv/all-kernels.built
 	$(PYTEST) --device $(DEVICE) $(ARGS)

@@ -1,4 +1,4 @@
-# The 16 paragraphs of a step, as eight micro-batches.
+# A step's paragraphs, as eight micro-batches.
 plot: runs/accumulate.png
 data:
   init_args:

@@ -1,4 +1,4 @@
-# The 16 paragraphs of a step, as two micro-batches in each of two processes.
+# A step's paragraphs, as two micro-batches in each of two processes.
 plot: runs/ddp.png
 data:
   init_args:

@@ -73,6 +73,7 @@ def distance_from_uncut(
             max_epochs=1,
             max_steps=-1,
             limit_train_batches=None,
+            limit_val_batches=0,
             use_distributed_sampler=False,  # which would shuffle
             callbacks=[trajectory],
             enable_progress_bar=False,

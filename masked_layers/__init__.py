@@ -3,6 +3,7 @@
 from . import structure, tensor_utils
 from ._audit.audit import assert_padding_invariant, audit_padding
 from ._audit.report import PaddingReport
+from ._batching import LengthBatchSampler
 from ._functional.attention import masked_attention
 from ._functional.masks import lengths_to_mask, pair_mask, segment_ids
 from ._functional.order import masked_amax, masked_amin, masked_argmax, masked_argmin, masked_median
@@ -34,10 +35,11 @@ from ._sliding.placement import window_mask
 from ._stock.sequential import MaskedSequential
 from ._tracking.model import mask_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GradientAverager",
+    "LengthBatchSampler",
     "MaskedAttentionPool",
     "MaskedBatchNorm",
     "MaskedGroupNorm",

@@ -1,5 +1,6 @@
 """Exact loss averaging and logging under Lightning. This module needs the `lightning` extra."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from types import EllipsisType
 from typing import Any
@@ -63,6 +64,7 @@ class ExactLossAveraging(Callback):
     # Defaults on the class, for callbacks that were pickled without them.
     _count: Count | None = None
     _fit: "_Fit | None" = None
+    _trainer: Trainer | None = None
 
     def __init__(self, count: Count | None = None) -> None:
         if not (count is None or callable(count)):
@@ -74,7 +76,8 @@ class ExactLossAveraging(Callback):
         self._staged: tuple[Mapping[str, Tally], Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fit": None, "_staged": None}  # SWA copies the model while it trains
+        # SWA copies the model while it trains.
+        return vars(self) | {"_fit": None, "_staged": None, "_trainer": None}
 
     @torch.compiler.disable
     def scale(self, tally: Tally | Mapping[str, Tally]) -> Tensor:
@@ -96,6 +99,7 @@ class ExactLossAveraging(Callback):
         if self._count is not None:
             check_terms(terms)
         if not self._in_training_step or self._fit is None:
+            self._warn_if_set_aside()
             return sum((term.mean() for term in terms.values()), torch.zeros(()))
         if self._staged is not None:
             raise RuntimeError(
@@ -109,6 +113,18 @@ class ExactLossAveraging(Callback):
         mark_gate(scaled, None)
         self._staged = ({name: term.detach() for name, term in terms.items()}, scaled)
         return scaled
+
+    def _warn_if_set_aside(self) -> None:
+        trainer: Any = self._trainer
+        if trainer is None or not trainer.training or self in trainer.callbacks:
+            return
+        if trainer.accumulate_grad_batches * trainer.world_size > 1:
+            warnings.warn(
+                "Lightning has set ExactLossAveraging aside, as its Tuner does with all callbacks, "
+                "so these steps average the means of the micro-batches. A learning rate that is "
+                "found here is for that loss. Training itself will be exact.",
+                stacklevel=2,
+            )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
@@ -135,11 +151,11 @@ class ExactLossAveraging(Callback):
                 )
             self._window = Window(is_alone=trainer.world_size == 1)
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
-        self._is_attached, self._in_training_step = True, False
+        self._is_attached, self._in_training_step, self._trainer = True, False, trainer
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_attached = self._in_training_step = False
-        self._staged = self._fit = None
+        self._staged = self._fit = self._trainer = None
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException

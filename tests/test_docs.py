@@ -11,6 +11,8 @@ import torch
 
 import masked_layers as ml
 
+from . import calls
+
 ROOT = Path(__file__).parents[1]
 PAGES = pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
@@ -56,3 +58,7 @@ def test_links_configs_and_make_targets_exist(page):
     assert [file for file in files if not file.exists()] == []
     targets = re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE)
     assert [target for target in targets if f"\n{target}:" not in makefile] == []
+
+
+def test_the_list_of_covered_calls_is_current():
+    assert calls.PAGE.read_text(encoding="utf-8") == calls.page()

@@ -1,6 +1,7 @@
 """The examples, cut down to a few steps."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -11,6 +12,7 @@ import pytest
 from torch.testing import assert_close
 
 import masked_layers as ml
+from examples import finetune
 from examples.cli import DataError
 from examples.tagger import __main__ as tagger
 from examples.tagger.data import collate
@@ -75,6 +77,8 @@ def test_every_config_runs_the_study(config, tmp_path):
     cells = [line.split("|")[1:-1] for line in done.stdout.splitlines() if line.startswith("|")]
     rows = {row[0].strip(): row[1:] for row in cells}
     assert np.ptp(list(map(float, rows["global mean"]))) < 1.1e-4  # one printed digit
+    logged = re.search(r"over all ranks, is ([\d.]+)", done.stdout)[1]
+    assert abs(float(logged) - float(rows["global mean"][0])) < 1.1e-4
     assert float(rows["ExactLossAveraging"][0]) < 1e-10 < 1e-5 < float(rows["stock Lightning"][0])
     assert (tmp_path / "new" / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -180,3 +184,13 @@ def test_a_web_page_saved_as_the_zip(tmp_path):
     (tmp_path / "splits.zip").write_text("<html>")
     with pytest.raises(DataError, match="not a zip file"):
         load(tmp_path / "splits.zip")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_fine_tuning_has_less_padding_and_the_uncut_gradient(monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # Lightning notes its seed there
+    plain, ours = finetune.main(samples=48, width=16, learning_rate=0.01).values()
+    assert ours.padding < plain.padding / 2
+    assert ours.distance < 1e-5 < 1e-3 < plain.distance
+    before, after = re.search(r"([\d.]+) before, and ([\d.]+)", capsys.readouterr().out).groups()
+    assert float(after) < float(before)

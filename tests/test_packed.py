@@ -116,7 +116,11 @@ def test_a_nested_tensor_is_sent_to_pad_sequences():
         (lambda: ml.segment_ids(position_ids=torch.ones(3)), TypeError, "integer"),
         (lambda: ml.pad_sequences([]), ValueError, "at least one"),
         (lambda: ml.pad_sequences(torch.ones(2, 3)), TypeError, "lengths_to_mask"),
-        (lambda: ml.pad_sequences([torch.ones(2, 3), torch.ones(2, 4)]), ValueError, "first axis"),
+        (
+            lambda: ml.pad_sequences([torch.ones(2, 3), torch.ones(2, 4)]),
+            ValueError,
+            "along dim=0 only",
+        ),
         (lambda: ml.pad_sequences([[1, 2]]), TypeError, r"sequences\[0\]"),
     ],
 )

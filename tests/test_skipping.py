@@ -276,3 +276,13 @@ def test_our_row_wise_operations_under_mask_model():
         return pool(ml.repad(ml.unpad(y, x[:, 0] > -9), x[:, 0] > -9), x[:, 0] > -9), each
 
     assert_as_alone(run, "right")
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_an_activation_sees_what_was_written_into_its_input(is_changed, always):
+    layers, x = nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 2)), torch.randn(2, 5, 4)
+    layers[0].register_forward_hook(lambda _, __, y: y.add_(1) if is_changed else None)
+    mask, wanted = ml.lengths_to_mask([5, 2]), layers(x).detach()
+    with torch.inference_mode():
+        assert_close(ml.mask_model(layers, skip_padding=True)(x, mask=mask)[mask], wanted[mask])

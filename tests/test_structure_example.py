@@ -17,9 +17,11 @@ from examples.cli import DataError
 from examples.structure import __main__ as example
 from examples.structure import backbones
 from examples.structure.data import NoisyBackbones, collate
+from examples.structure.files import read
 from examples.structure.model import Refiner
 
-ATOMS = torch.arange(60.0).view(5, 4, 3) / 4
+WHOLE = torch.arange(60.0).view(5, 4, 3) / 8  # C and the next N are 1.3 apart
+ATOMS = WHOLE.clone()
 ATOMS[2], ATOMS[3, 3] = math.nan, math.nan
 
 
@@ -108,27 +110,27 @@ def test_structure_files_as_people_save_them(suffix, ending, save, tmp_path):
     text = write_structure(tmp_path / f"plain{suffix}").read_text()
     (tmp_path / "own").mkdir()
     (tmp_path / "own" / f"1ABC{suffix.upper()}{ending}").write_bytes(save(text))
-    (chain,) = backbones.read([tmp_path / "own"])
+    (chain,) = read([tmp_path / "own"])
     assert_close(chain.atoms, ATOMS, equal_nan=True)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: b"", "Empty file"),
+        (lambda text: b"", "no residue"),
         (lambda text: b"<html>", "no residue with N, CA and C"),
         (lambda text: text.encode("utf-16"), "utf-8"),
         (lambda text: (text + text).encode(), "defined twice"),
-        (lambda text: text.replace("ATOM      2", " ATOM     2").encode(), "record ' ATOM ' at"),
-        (lambda text: text.replace("ATOM      2", "ATOM\xa0     2").encode(), "record 'ATOM"),
-        (lambda text: text.replace("0.250", "0,250").encode(), "Invalid or missing coordinate"),
+        (lambda text: text.replace("ATOM      2", " ATOM     2").encode(), "columns: ' ATOM"),
+        (lambda text: text.replace("ATOM      2", "ATOM\xa0     2").encode(), "columns: 'ATOM"),
+        (lambda text: text.replace("0.250", "0,250").encode(), "columns.*0,250"),
     ],
 )
 def test_a_bad_structure_file_is_named_with_the_cause(change, message, tmp_path):
     file = write_structure(tmp_path / "own.pdb")
     file.write_bytes(change(file.read_text()))
     with pytest.raises(DataError, match=f"own.pdb.*{message}"):
-        backbones.read([file])
+        read([file])
 
 
 @pytest.mark.parametrize(
@@ -144,4 +146,73 @@ def test_a_bad_structure_file_is_named_with_the_cause(change, message, tmp_path)
 def test_bad_arrays_are_named_with_the_cause(arrays, message, tmp_path):
     np.savez(tmp_path / "own.npz", coords=ATOMS, **arrays)
     with pytest.raises(DataError, match=f"own.npz.*{message}"):
-        backbones.read([tmp_path / "own.npz"])
+        read([tmp_path / "own.npz"])
+
+
+def records(rows, numbers, name="ALA", chain="A", place=" ", tail="  1.00  0.00"):
+    return "".join(
+        f"ATOM      1  {atom:<3}{place}{name:<4}{chain}{number:>4}    "
+        f"{x:8.3f}{y:8.3f}{z:8.3f}{tail}\n"
+        for row, number in zip(rows.tolist(), numbers, strict=True)
+        for atom, (x, y, z) in zip(backbones.ATOMS, row, strict=True)
+    )
+
+
+FAR, BREAK = WHOLE + 20, torch.full((8, 4, 3), math.nan)
+CIF = "data_own\nloop_\n" + "".join(
+    f"_atom_site.{field}\n"
+    for field in (
+        *("id", "type_symbol", "label_atom_id", "label_alt_id", "label_comp_id", "label_asym_id"),
+        *("auth_seq_id", "Cartn_x", "Cartn_y", "Cartn_z"),
+    )
+)
+WRITTEN = {
+    "chymotrypsin.pdb": (records(WHOLE, [16, 17, 21, 22, 37]), [WHOLE]),
+    "renumbered.pdb": (
+        records(torch.cat([WHOLE, FAR]), range(10)),
+        [torch.cat([WHOLE, BREAK, FAR])],
+    ),
+    "amber.pdb": (
+        "TER\n".join(records(own, range(5), "HIE", " ") for own in (WHOLE, FAR)),
+        [WHOLE, FAR],
+    ),
+    "two_types.pdb": (
+        records(WHOLE[:1] + 1, [0], "SER", place="A", tail="  0.30  0.00")
+        + records(WHOLE[:1], [0], "PRO", place="B", tail="  0.70  0.00")
+        + records(WHOLE[1:], range(1, 5)),
+        [WHOLE],
+    ),
+    "charmm.pdb": (
+        "REMARK  made by a program\n"
+        + records(WHOLE[:4], range(4), "HSD", " ", tail="  0.00  0.00      PROA")
+        + records(WHOLE[4:], [4], "GLY", " ", tail="  0.00  0.00      PROA").replace(
+            "O   G", "OT1 G"
+        )
+        + "ATOM  *****  OH2 TIP3 271a       1.000   1.000   1.000  1.00  0.00      WT1  O\nEND\n",
+        [WHOLE],
+    ),
+    "no_b_factors.cif": (
+        CIF
+        + "".join(
+            f"{4 * i + j} {atom[0]} {atom} . ALA A {i} {' '.join(map(str, row[j]))}\n"
+            for i, row in enumerate(WHOLE.tolist())
+            for j, atom in enumerate(backbones.ATOMS)
+        ),
+        [WHOLE],
+    ),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", WRITTEN)
+def test_structure_files_as_programs_write_them(name, tmp_path):
+    text, wanted = WRITTEN[name]
+    (tmp_path / name).write_text(text)
+    assert_close([chain.atoms for chain in read([tmp_path / name])], wanted, equal_nan=True)
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    packed = gzip.compress(records(WHOLE, range(5)).encode())
+    (tmp_path / "own.pdb.gz").write_bytes(packed[:10] + b"\xff" * 9 + packed[19:])
+    with pytest.raises(DataError, match="own.pdb.gz.*decompress"):
+        read([tmp_path])

@@ -13,6 +13,7 @@ from masked_layers import pad_sequences
 
 from ..cli import DataError
 from . import backbones
+from .files import read
 
 GENERATED_CHAINS, HELD_OUT_SHARE, SHORTEST_CROP = 48, 0.25, 8
 
@@ -64,7 +65,7 @@ class NoisyBackbones(LightningDataModule):
             return
         if self.longest_crop < SHORTEST_CROP:
             raise DataError(f"longest_crop must be {SHORTEST_CROP} or more: {self.longest_crop}.")
-        chains = backbones.read(self.files) if self.files else backbones.generate(GENERATED_CHAINS)
+        chains = read(self.files) if self.files else backbones.generate(GENERATED_CHAINS)
         usable = [chain for chain in chains if chain.atoms[:, backbones.CA].isfinite().any()]
         draw, generator = random.Random(0), torch.Generator().manual_seed(0)
         entries = list(dict.fromkeys(chain.entry for chain in usable))

@@ -50,6 +50,7 @@ class Step(nn.Module):
         super().__init__()
         self.read = nn.Linear(5 * WINDOW, width)
         self.mix = ml.MaskedSequential(nn.GELU(), nn.Conv1d(width, width, 3, padding=1), nn.GELU())
+        self.attend = nn.Linear(width, 3 * width)
         self.pull = nn.Linear(width, 4 * WINDOW)
         nn.init.zeros_(self.pull.weight)
 
@@ -58,6 +59,12 @@ class Step(nn.Module):
         distances = structure.distances(atoms, present, around, is_there)
         features = torch.cat([(distances.flatten(2) - 7) / 3, ~is_there], -1)
         hidden = self.mix(self.read(features).mT, present.any(-1))[0].mT
+        inputs = self.attend(hidden)[:, None].chunk(3, -1)  # one head
+        places = torch.arange(hidden.shape[1]).to(hidden)
+        bias = (
+            -(places[:, None] - places).abs() / REACH
+        )  # so that crops and whole chains look alike
+        hidden = hidden + ml.masked_attention(*inputs, present.any(-1), bias=bias)[:, 0]
         pulls = self.pull(hidden).unflatten(-1, (4, WINDOW)) * is_there[:, :, None] / WINDOW
         moves = pulls @ around - pulls.sum(-1, keepdim=True) * atoms
         return ml.fill_padding(atoms + moves, present), hidden

@@ -36,9 +36,12 @@ def main(args: list[str] | None = None) -> report.Results | None:
 
     models = {}
     for average in study.AVERAGES:
-        models[average], trainer = cli.build_model(average=average), cli.build_trainer()
+        models[average] = cli.build_model(average=average)
+        trainer = cli.build_trainer(use_distributed_sampler=False)  # ours deals to the ranks
         trainer.print(f"Training with average={average!r}")
         trainer.fit(models[average], data)
+        loss = trainer.validate(models[average], data, verbose=False)[0]["validation_loss"]
+        trainer.print(f"Its validation loss, over all ranks, is {loss:.4f}")
     cut, distances = distance_from_uncut(cli, data.train, collate)
     if not trainer.is_global_zero:
         return None

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from masked_layers import lengths_to_mask
+from masked_layers import LengthBatchSampler, pad_sequences
 
 
 class Item(NamedTuple):
@@ -29,12 +29,12 @@ class Batch(NamedTuple):
 
 
 def collate(items: Sequence[Item]) -> Batch:
-    padded = [pad_sequence(list(field), batch_first=True) for field in zip(*items, strict=True)]
-    return Batch(*padded, lengths_to_mask([len(item.tokens) for item in items]))
+    padded, masks = zip(*map(pad_sequences, zip(*items, strict=True)), strict=True)
+    return Batch(*padded, masks[0])
 
 
-def batches(items: Sequence[Item], size: int, shuffle: bool = False) -> DataLoader:
-    return DataLoader(items, batch_size=size, shuffle=shuffle, collate_fn=collate)
+def batches(items: Sequence[Item], size: int) -> DataLoader:
+    return DataLoader(items, batch_size=size, collate_fn=collate)
 
 
 class TaggingData(LightningDataModule):
@@ -51,4 +51,14 @@ class TaggingData(LightningDataModule):
         self.batch_size = batch_size
 
     def train_dataloader(self) -> DataLoader:
-        return batches(self.train, self.batch_size, shuffle=True)
+        return self._by_length(self.train, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return self._by_length(self.test, shuffle=False)
+
+    def _by_length(self, items: Sequence[Item], shuffle: bool) -> DataLoader:
+        """A batch has room for `batch_size` sequences of the mean length, and for the longest."""
+        lengths = [len(item.tokens) for item in items]
+        budget = max(self.batch_size * sum(lengths) // len(lengths), *lengths)
+        sampler = LengthBatchSampler(lengths, budget, shuffle=shuffle, seed=torch.initial_seed())
+        return DataLoader(items, batch_sampler=sampler, collate_fn=collate)

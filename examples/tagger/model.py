@@ -47,7 +47,7 @@ class Tagger(LightningModule):
         self.context = nn.Linear(width, width)
         self.head = nn.Linear(width, classes)
         self.averaging = ExactLossAveraging() if exact else None
-        self.train_loss = MaskedMeanMetric()
+        self.train_loss, self.validation_loss = MaskedMeanMetric(), MaskedMeanMetric()
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         hidden = self.embed(tokens)
@@ -70,6 +70,10 @@ class Tagger(LightningModule):
         self.train_loss(tally)
         self.log("loss", self.train_loss, prog_bar=True, batch_size=len(batch.tokens))
         return self.averaging.scale(tally) if self.averaging else tally.mean()
+
+    def validation_step(self, batch: Batch) -> None:
+        self.validation_loss.update(self.tally(batch))
+        self.log("validation_loss", self.validation_loss, batch_size=len(batch.tokens))
 
     def configure_callbacks(self) -> list[Callback]:
         return [self.averaging] if self.averaging else []

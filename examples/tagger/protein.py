@@ -25,7 +25,7 @@ class SecondaryStructure(TaggingData):
 
     Args:
         path: FLIP's `splits.zip`, as downloaded.
-        batch_size: Chains in a micro-batch.
+        batch_size: A micro-batch has room for this many chains of the mean length.
     """
 
     title = "Protein secondary structure (FLIP)"

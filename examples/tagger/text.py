@@ -13,7 +13,7 @@ class HiddenCharacters(TaggingData):
     """The paragraphs of `pydoc_data.topics`, with every fifth held out for testing.
 
     Args:
-        batch_size: Paragraphs in a micro-batch.
+        batch_size: A micro-batch has room for this many paragraphs of the mean length.
         hidden_share: The chance that a character is hidden. Each paragraph hides at least one.
         draws: How often each training paragraph appears, with other characters hidden.
     """

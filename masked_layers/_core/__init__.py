@@ -1,1 +1,1 @@
-"""Argument checks, alignment, dtypes, collectives, and all use of torch's private names."""
+"""What every operation shares: checks, alignment, axes, dtypes, transfers and collectives."""

@@ -41,7 +41,7 @@ def plan_attention(
 ) -> Plan:
     """For sequences given as their rows, on the CPU. `width` is the features of all heads."""
     costs, sizes = costs_on(device), [(len(q), len(k)) for q, k in zip(queries, keys, strict=True)]
-    most = min(_MOST_GROUPS_WITH_A_BIAS, costs.most_groups) if has_bias else costs.most_groups
+    most = costs.most_groups or (_MOST_GROUPS_WITH_A_BIAS if has_bias else None)
     groups, sources, start, cost = [], torch.full((rows,), -1, device="cpu"), 0, 0.0
     for members in group_by_size(sizes, costs.call / (2 * width), most):
         own, theirs = (

@@ -1,6 +1,7 @@
 """Select, scatter and fill, all with true meaning included."""
 
 from collections.abc import Sequence
+from functools import reduce
 from numbers import Real
 
 import torch
@@ -16,7 +17,7 @@ from .._core.alignment import (
     including_all,
     with_rank,
 )
-from .._core.checks import as_size, check_choice, check_values, refuse_dtensor
+from .._core.checks import as_size, check_choice, check_values, refuse_dtensor, resolve_dim
 from .._core.runtime import is_free_to_read, without_autocast
 from .._core.transfers import send
 from .._kernels import dispatch
@@ -158,6 +159,7 @@ def repad(values: Tensor, mask: Tensor | None, value: Tensor | float = 0) -> Ten
 def pad_sequences(
     sequences: Sequence[Tensor] | Tensor,
     *,
+    dim: int | Sequence[int] = 0,
     padding_side: PaddingSide = "right",
     multiple_of: int = 1,
     value: float = 0,
@@ -167,12 +169,15 @@ def pad_sequences(
     Args:
         sequences: Tensors `[length, ...]`, or a nested tensor `[B, j, ...]`, for whose lengths an
             accelerator waits.
+        dim: The axis or axes of one item that vary: 1 for clips `[C, T]`, (1, 2) for images
+            `[C, H, W]`, and (0, 1) for pairs `[L, L, C]`.
         padding_side: "right" or "left".
         multiple_of: The padded length is rounded up to a multiple of this.
         value: What the padding holds.
 
     Returns:
-        `x` `[B, L, ...]` and its bool mask `[B, L]`.
+        `x` `[B, ...]`, with each item's axes in their order, and a bool mask over the batch and the
+        axes that vary, such as `[B, L]` or `[B, H, W]`.
 
     Example:
         >>> x, mask = pad_sequences([torch.tensor([1, 3]), torch.tensor([2, 4, 9])])
@@ -192,16 +197,24 @@ def pad_sequences(
     for number, sequence in enumerate(listed):
         check_values(f"sequences[{number}]", sequence)
         check_device(f"sequences[{number}]", sequence, listed[0])
-        if sequence.shape[1:] != listed[0].shape[1:]:
+    axes = sorted(resolve_dim(dim, listed[0].ndim))
+    fixed = [[n for axis, n in enumerate(item.shape) if axis not in axes] for item in listed]
+    for sequence, sizes in zip(listed, fixed, strict=True):
+        if sizes != fixed[0] or sequence.ndim != listed[0].ndim:
             raise ValueError(
-                f"sequences may differ along their first axis only, got {list(listed[0].shape)} "
-                f"and {list(sequence.shape)}. Move the length to the front."
+                f"sequences may differ along dim={dim} only, got {list(listed[0].shape)} and "
+                f"{list(sequence.shape)}. Name every axis that varies in dim."
             )
-    lengths = [sequence.shape[0] for sequence in listed]
-    length = (max(lengths) + multiple_of - 1) // multiple_of * multiple_of
+    masks = []
+    for axis in axes:
+        lengths = [sequence.shape[axis] for sequence in listed]
+        length = (max(lengths) + multiple_of - 1) // multiple_of * multiple_of
+        on_device = send(torch.tensor(lengths, device="cpu"), listed[0].device)
+        own = lengths_to_mask(on_device, length, padding_side=padding_side)
+        masks.append(own.view(len(listed), *[length if a == axis else 1 for a in axes]))
+    mask, front = reduce(torch.logical_and, masks), list(range(len(axes)))
     # Copying each into place would make backward quadratic in the batch.
     with without_autocast(listed[0]):
-        packed = torch.cat(listed)
-    on_device = send(torch.tensor(lengths, device="cpu"), packed.device)
-    mask = lengths_to_mask(on_device, length, padding_side=padding_side)
-    return repad(packed, mask, value), mask
+        packed = torch.cat([item.movedim(axes, front).flatten(0, front[-1]) for item in listed])
+    padded = repad(packed, mask, value).movedim([a + 1 for a in front], [a + 1 for a in axes])
+    return padded.contiguous(), mask

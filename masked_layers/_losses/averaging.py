@@ -14,7 +14,7 @@ from .gradients import GradientWatch
 from .graph import Route
 from .guard import guarded
 from .tally import Tally
-from .window import Window
+from .window import Window, check_tally
 
 
 class GradientAverager:
@@ -44,6 +44,7 @@ class GradientAverager:
     # Defaults on the class, for averagers that were pickled without them.
     _divided_by: float = 1
     _watch: GradientWatch | None = None  # from the window's first backward on
+    _evaluated: Tally | None = None  # under no_grad, which counts only if nothing was trained
 
     def __init__(
         self,
@@ -79,6 +80,10 @@ class GradientAverager:
         Only constant factors may be applied to it.
         """
         self._forget_if_cleared()
+        if not torch.is_grad_enabled():
+            check_tally(tally)
+            self._evaluated = tally.detach() + (self._evaluated or 0)
+            return tally.mean()
         scaled = self._window.scale(tally, self._parameters, self._divided_by)
         if self._watch is not None:
             self._watch.look()
@@ -91,7 +96,9 @@ class GradientAverager:
     def finish(self) -> Tally:
         """Rescale the gradients, and return the window's detached tally over all ranks."""
         self._forget_if_cleared()
-        watch, self._watch = self._watch, None
+        if self._window.tally is None and self._evaluated is not None:
+            self._window.add(self._evaluated)
+        watch, self._watch, self._evaluated = self._watch, None, None
         is_lost = watch is not None and not watch.have_arrived()
         # The collective comes first, so that no other rank is left waiting.
         parameters = [] if is_lost else self._parameters
@@ -106,7 +113,7 @@ class GradientAverager:
 
     def reset(self) -> None:
         """Forget the open window. Call it with `zero_grad` when you give one up."""
-        self._window.tally = self._watch = None
+        self._window.tally = self._watch = self._evaluated = None
 
     def _count(self, uncounted: list[Tally], _: Tensor) -> None:
         self._forget_if_cleared()

@@ -11,9 +11,11 @@ from torch import Tensor
 from .._core.checks import as_size, check_positive
 from .._core.collectives import ProcessGroup, sum_over_ranks, world_size
 from .._core.runtime import uncompiled
+from .backlog import SKIPPED, Backlog
 from .counts import Count, TermCounts, Weights, as_weight, check_late_windows, scales_for, stack
 from .graph import Route
 from .guard import guarded
+from .held import HeldBatches
 from .tally import Tally
 
 Batch = TypeVar("Batch")
@@ -34,7 +36,7 @@ def counted_windows(
     the same number of windows. One window of batches is held at a time.
 
     Args:
-        batches: Any iterable, such as a DataLoader.
+        batches: Any iterable, such as a DataLoader. One that refills a buffer is an error.
         size: The batches in a window. The last may have fewer.
         count: Maps a batch to `{term: weight}`, the weights that its tallies will have. A term
             that is left out counts 0. A wrong count raises an error before the optimizer's step,
@@ -72,7 +74,7 @@ class _Run:
 
 
 def _windows(batches: Iterator[Batch], size: int, run: _Run) -> Iterator["CountedWindow[Batch]"]:
-    while window := CountedWindow(list(islice(batches, size)), run):
+    while window := CountedWindow([*map(HeldBatches().add, islice(batches, size))], run):
         run.counts.open(window._batches, run.divided_by)
         yield window
         window._leave()
@@ -87,6 +89,7 @@ class CountedWindow(Generic[Batch]):
         self._handed_out = self._scaled = 0
         self._is_iterating = self._is_over = False
         self._tallies: dict[str, Tally] | None = None
+        self._backlog: Backlog | None = Backlog()  # None once a skipped batch is reported
 
     def __len__(self) -> int:
         return self._size
@@ -112,9 +115,11 @@ class CountedWindow(Generic[Batch]):
             )
         scaled = self._run.counts.scale(tallies)
         self._run.counts.add(tallies)
+        if self._backlog is not None:
+            self._backlog.add(scaled, tallies)
         self._scaled += 1
         if self._scaled >= self._size and not self._is_iterating:
-            self._close()
+            self._tallies = self._run.counts.close()
         return guarded(scaled, self._run)
 
     @property
@@ -127,6 +132,9 @@ class CountedWindow(Generic[Batch]):
     def _close(self) -> dict[str, Tally]:
         if self._tallies is None:
             self._tallies = self._run.counts.close()
+        if self._backlog is not None and self._backlog.has_skipped(is_final=False):
+            self._backlog = None
+            raise RuntimeError(SKIPPED)
         return self._tallies
 
     def _check_current(self) -> None:
@@ -138,14 +146,16 @@ class CountedWindow(Generic[Batch]):
 
     def _leave(self) -> None:
         if self._tallies is None and self._scaled >= self._size:
-            self._close()
+            self._tallies = self._run.counts.close()
         elif self._tallies is None and self._scaled:
             warnings.warn(
                 f"A window was left after {self._scaled} of its {self._size} batches. Its "
                 "gradients are incomplete, so zero them instead of stepping.",
                 stacklevel=3,
             )
-        self._batches, self._is_over = [], True
+        if self._tallies is not None and self._backlog and self._backlog.has_skipped(is_final=True):
+            warnings.warn(SKIPPED, stacklevel=3)
+        self._batches, self._is_over, self._backlog = [], True, None
 
 
 def window_scales(weights: Weights, process_group: ProcessGroup = None) -> dict[str, Tensor]:

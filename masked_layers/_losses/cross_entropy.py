@@ -149,7 +149,8 @@ def masked_linear_cross_entropy(
     """`masked_cross_entropy(F.linear(hidden, weight, bias), ...)`, projecting included rows only.
 
     In eager mode it projects a chunk of rows at a time, so it never holds all the logits, and an
-    accelerator waits once to learn which rows. Compiled or transformed, it projects every row and never waits.
+    accelerator waits once to learn which rows. Compiled or transformed, it projects every row
+    and never waits.
 
     Args:
         hidden: `[*, features]`.

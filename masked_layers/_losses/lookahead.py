@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .held import HeldBatches
+
 _END = object()
 
 
@@ -27,10 +29,13 @@ class _Peekable(Iterator[Any]):
             raise StopIteration
         return item
 
-    def peek(self, count: int) -> list[Any]:
+    def peek(self, count: int, held: HeldBatches) -> list[Any]:
         while len(self.ahead) < count and not (self.ahead and self.ahead[-1][0] is _END):
             state = copy.deepcopy(self._loader._state_dicts())
-            self.ahead.append((next(self._source, _END), state))
+            item = next(self._source, _END)
+            if item is not _END:
+                held.add(item[0])
+            self.ahead.append((item, state))
         return [item for item, _ in self.ahead if item is not _END]
 
 
@@ -62,7 +67,10 @@ def look_ahead(trainer: Any, on_window: Callable[[list[Any]], None]) -> None:
             if not self.done:
                 if not isinstance(self.iterator, _Peekable):
                     self.iterator = _Peekable(self.iterator, self.combined_loader)
-                items += self.iterator.peek(wanted - len(items))
+                held = HeldBatches()
+                for batch, _, _ in items:
+                    held.add(batch)
+                items += self.iterator.peek(wanted - len(items), held)
             on_window([batch for batch, _, _ in items[:wanted] if batch is not None])
         return item
 

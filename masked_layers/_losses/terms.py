@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypedDict, get_args
 import torch
 from torch import Tensor
 
-from .._core.alignment import from_left, with_rank
+from .._core.alignment import from_left
 from .._core.checks import check_choice, check_flag, check_integers, refuse_dtensor
 from .._core.dtypes import cast, loss_dtype, widest_float
 from .._core.runtime import is_free_to_read
@@ -62,6 +62,7 @@ class Terms(NamedTuple):
     reduce: Callable[[Slices, bool], Tensor]  # their weighted sum, or their mean
     # What each entry adds to the denominator, where the losses hold a factor such as a class's.
     counts_as: Tensor | None = None
+    is_plain: bool = False  # whether `x` holds the losses, and nothing weighs them
 
     @classmethod
     def of(
@@ -70,7 +71,7 @@ class Terms(NamedTuple):
         def reduce(slices: Slices, is_mean: bool) -> Tensor:
             return WeightedSum(slices, loss_dtype(loss), is_mean)(loss, mask, weights)
 
-        return cls(loss, mask, weights, reduce, counts_as)
+        return cls(loss, mask, weights, reduce, counts_as, weights is None and counts_as is None)
 
     def after(self, kept: int) -> Slices:
         """The slices that keep this many leading axes."""
@@ -112,28 +113,41 @@ def total_and_weight(terms: Terms, options: Averaging) -> tuple[Tensor, Tensor]:
 
 
 def _by_segment(terms: Terms, options: Averaging, segments: Tensor) -> tuple[Tensor, Tensor]:
-    """Each packed sequence's loss, and whether it counts. No row has more than its length."""
-    positions = terms.after(segments.ndim)
-    is_included = terms.entries(positions) > 0
-    is_readable = is_free_to_read(segments) and is_free_to_read(is_included)
-    if is_readable and (is_included & (segments < 0)).any():
-        raise ValueError(
-            "segments must not be negative where included: a negative id marks padding. "
-            "Mask that position out, or give it an id."
-        )
-    ordered, order = segments.long().sort(-1)
+    """Each packed sequence's loss, and whether it counts."""
+    positions, wide = terms.after(segments.ndim), widest_float(segments.device)
+    is_flat = terms.is_plain and segments.ndim == terms.x.ndim and terms.mask.dtype == torch.bool
+    if is_flat:
+        totals, entries = torch.where(terms.mask, terms.x, 0), terms.mask.expand(segments.shape)
+    else:
+        totals, entries = terms.reduce(positions, False), terms.entries(positions) > 0
+    index, count = _numbered(segments, entries)
+
+    def add_up(values: Tensor, dtype: torch.dtype) -> Tensor:
+        zeros = values.new_zeros((*index.shape[:-1], count), dtype=dtype)
+        return zeros.scatter_add(-1, index, values.to(dtype))
+
+    each, members = add_up(totals, wide), add_up(entries, torch.int32)
+    if options.average == "sequence" and is_flat:
+        each = each / members.clamp_min(1)
+    elif options.average == "sequence":
+        each = divide(each, add_up(terms.weight(positions), wide))
+    if options.count_empty:
+        members = add_up(segments >= 0, torch.int32)
+    return cast(each, loss_dtype(totals)), members > 0
+
+
+def _numbered(segments: Tensor, is_included: Tensor) -> tuple[Tensor, int]:
+    """Ids that are no larger than a row is long, and a bound on them."""
+    segments, length = segments.long(), segments.shape[-1]
+    if is_free_to_read(segments) and is_free_to_read(is_included) and segments.numel():
+        lowest, highest = map(int, segments.aminmax())
+        if lowest < 0 and (is_included & (segments < 0)).any():
+            raise ValueError(
+                "segments must not be negative where included: a negative id marks padding. "
+                "Mask that position out, or give it an id."
+            )
+        if 0 <= highest < length:
+            return segments.clamp_min(0) if lowest < 0 else segments, highest + 1
+    ordered, order = segments.sort(-1)
     numbers = torch.cat([ordered[..., :1], ordered], -1).diff().ne(0).long().cumsum(-1)
-    index = torch.zeros_like(order).scatter(-1, order, numbers)
-    sequences = Slices((segments.ndim - 1,), True, segments=segments.shape[-1])
-
-    def add_up(values: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
-        values = with_rank(values, segments.ndim + 1)
-        return WeightedSum(sequences, dtype)(values, mask, None, index)
-
-    totals = terms.reduce(positions, False)
-    each = add_up(totals, is_included, totals.dtype)
-    if options.average == "sequence":
-        weights = terms.weight(positions)
-        each = divide(each, add_up(weights, is_included, weights.dtype))
-    is_member = segments >= 0 if options.count_empty else is_included
-    return each, add_up(is_member, is_member, torch.int64) > 0
+    return torch.zeros_like(order).scatter(-1, order, numbers), length

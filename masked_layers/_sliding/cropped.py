@@ -1,4 +1,4 @@
-"""Convolutions that leave the padding out, on the CPU: sample by sample, or end to end in one row."""
+"""Convolutions that leave the padding out, on the CPU: sample by sample, or end to end."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ Box = tuple[slice, ...]
 
 
 class _Place(torch.autograd.Function):
-    """Parts, each in its box in a tensor of zeros. torch's own gradient copies all for each part."""
+    """Parts, each in its box among zeros. torch's own gradient copies all for each part."""
 
     @staticmethod
     def forward(ctx: Any, shape: Sequence[int], boxes: Sequence[Box], *parts: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def convolve_each(
     channels: int,
     weights: int,
 ) -> Tensor | None:
-    """A convolution of samples that start at 0 and have these sizes, or None if that would not pay."""
+    """A convolution of samples that start at 0 and have these sizes, or None if it costs more."""
     whole = [window.outputs(size) for window, size in zip(windows, x.shape[2:], strict=True)]
     outputs = [
         [w.outputs(n) if n else 0 for w, n in zip(windows, own, strict=True)] for own in sizes

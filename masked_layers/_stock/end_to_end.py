@@ -42,6 +42,8 @@ def run_end_to_end(layers: Sequence[Any], x: Tensor, mask: Tensor) -> Tensor | N
     costs, weights = costs_on(x.device), sum(layer.weight.numel() for layer in convolutions)
     gap = max((_window(layer).after for layer in convolutions), default=0)
     included = int(mask.count_nonzero())
+    if included == mask.numel() and not any(isinstance(own, nn.BatchNorm1d) for own in layers):
+        return nn.Sequential(*layers)(x)
     saved = (mask.numel() - included - gap * len(x)) * weights
     if not included or saved < (4 + len(x) // 4) * costs.call + costs.move * x.numel():
         return None

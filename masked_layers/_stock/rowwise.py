@@ -1,4 +1,4 @@
-"""Layers that take `[N, *, C]`, transformers among them, on the included rows only where that pays."""
+"""Layers that take `[N, *, C]`, transformers among them, on the included rows if that pays."""
 
 from collections.abc import Sequence
 from typing import Any

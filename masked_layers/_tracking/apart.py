@@ -143,7 +143,7 @@ def _padded(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def call_apart(tracker: "Tracker", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """One torch function. It runs on the padded batch too, to show the shape that the model expects."""
+    """One torch function. It runs on the padded batch too, for the shape that the model expects."""
     apart = Apart(tracker, (args, kwargs))
     if not apart.rows or (apart.batch is None and tracker.count > 1):
         raise UnsureError("its result has no batch axis")

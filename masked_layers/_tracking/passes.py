@@ -102,7 +102,7 @@ class Pass:
         return tuple(self._given) not in self._settings.has_loss and self._may_restart()
 
     def _is_quicker_apart(self, inputs: Inputs) -> bool:
-        """On a CPU, large images gain nothing from a batch, and every layer pays for the padding."""
+        """On a CPU, large images gain nothing from a batch, and each layer pays for the padding."""
         sizes = [math.prod(own) for own in zip(*(h.each for h in self._lengths), strict=True)]
         share = sum(sizes) / (len(sizes) * math.prod(holds.size for holds in self._lengths))
         is_large = sum(sizes) >= _LARGE_IMAGE * len(sizes) and self._padding.present is None

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._functional.attention import rows_of_sequences
@@ -16,6 +17,7 @@ from .call import Call
 from .layout import Layout
 
 Run = Callable[[Tensor], Tensor]
+_ACTIVATIONS = ("gelu", "silu", "mish")  # those that cost more than copying the rows
 
 
 def _may_skip(call: Call, x: Tensor, layout: Layout) -> bool:
@@ -51,8 +53,40 @@ def on_included_rows(call: Call, x: Tensor, layout: Layout, weight: Tensor, run:
     if len(rows.excluded) * weights < costs.call + costs.move * moves:
         return run(x)
     call.tracker.has_skipped = True
-    y = rows.unpack(run(rows.pack(x.reshape(count, -1))))
-    return y.view(*x.shape[:-1], -1)
+    known = _known_rows(call, x)
+    packed = known.packed if known and known.rows is rows else rows.pack(x.reshape(count, -1))
+    return _unpacked(call, rows, run(packed), x)
+
+
+def activate_included_rows(call: Call, x: Any) -> Tensor | None:
+    """An activation that directly follows such a product, or None."""
+    if (known := _known_rows(call, x)) is None or call.name not in _ACTIVATIONS:
+        return None
+    if any(call.args[1:]) or call.kwargs.get("inplace") or "out" in call.kwargs:
+        return None
+    return _unpacked(call, known.rows, call.function(known.packed, **call.kwargs), x)
+
+
+class Packed(NamedTuple):
+    """A result's included rows. Only the very next call uses them, so nothing has changed it."""
+
+    number: int
+    whole: Tensor
+    rows: Rows
+    packed: Tensor
+
+
+def _known_rows(call: Call, x: Any) -> Packed | None:
+    known = call.tracker.plans.get(Packed)
+    is_next = known is not None and known.number + 1 == call.tracker.calls
+    return known if is_next and known.whole is x and not x.requires_grad else None
+
+
+def _unpacked(call: Call, rows: Rows, packed: Tensor, like: Tensor) -> Tensor:
+    y = rows.unpack(packed).view(*like.shape[:-1], -1)
+    if not torch.is_grad_enabled():  # or a gradient would go round y, and round its hooks
+        call.tracker.plans[Packed] = Packed(call.tracker.calls, y, rows, packed)
+    return y
 
 
 def attend_by_length(

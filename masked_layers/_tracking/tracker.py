@@ -84,6 +84,7 @@ class Tracker(TorchFunctionMode):
         self.may_run_apart = self.is_repeating = False
         self.may_skip = self.has_skipped = self.may_restart = self.mixes_samples = False
         self.plans: dict[object, Any] = {}  # for skipping
+        self.calls = 0
         self.doubtable: list[Guess] = []
         self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
         self.packings: dict[int, tuple[Tensor, Layout]] = {}  # by the id of their batch sizes
@@ -116,6 +117,7 @@ class Tracker(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        self.calls += thread.tracker is self
         if thread.tracker is not self or func in rules.sizes.UNREVEALING:
             return func(*args, **kwargs or {})
         return self.call(func, args, kwargs or {}, RULES.get(func))

@@ -12,6 +12,7 @@ from ..call import Call, from_right
 from ..layout import Layout, UnsureError
 from ..registry import rule, taking_sizes
 from ..sizes import plain
+from ..skipping import activate_included_rows
 
 
 def _with_in_place(names: str) -> str:
@@ -25,18 +26,19 @@ _UNARY = """abs absolute neg negative positive sign sgn signbit sin cos tan sinh
     softshrink leaky_relu logsigmoid conj conj_physical resolve_conj resolve_neg clone detach i0
     special.expit special.erf special.erfc special.expm1 special.sinc special.ndtr special.i0"""
 # At a padded 0 these give an infinity, or their gradients do, and 0 times that is NaN.
-_STEEP = """sqrt rsqrt log log2 log10 log1p reciprocal exp exp2 asin acos arcsin arccos atanh arctanh
-    logit erfinv lgamma digamma angle special.gammaln special.digamma special.logit
+_STEEP = """sqrt rsqrt log log2 log10 log1p reciprocal exp exp2 asin acos arcsin arccos atanh
+    arctanh logit erfinv lgamma digamma angle special.gammaln special.digamma special.logit
     special.log1p special.erfinv special.entr special.exp2"""
-_BINARY = """add sub subtract mul multiply maximum minimum fmax fmin eq ne lt le gt ge not_equal less
-    less_equal greater greater_equal logical_and logical_or logical_xor isclose copysign logaddexp
-    logaddexp2 heaviside rsub remainder fmod floor_divide clamp clip clamp_min clamp_max complex
-    polar __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__ __imul__ __eq__ __ne__
-    __lt__ __le__ __gt__ __ge__ __mod__ __rmod__ __imod__ __floordiv__ __rfloordiv__ __ifloordiv__"""
+_BINARY = """add sub subtract mul multiply maximum minimum fmax fmin eq ne lt le gt ge not_equal
+    less less_equal greater greater_equal logical_and logical_or logical_xor isclose copysign
+    logaddexp logaddexp2 heaviside rsub remainder fmod floor_divide clamp clip clamp_min clamp_max
+    complex polar __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__ __imul__
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __mod__ __rmod__ __imod__ __floordiv__ __rfloordiv__
+    __ifloordiv__"""
 _STEEP_BINARY = """div divide true_divide pow float_power atan2 arctan2 hypot xlogy special.xlogy
     __truediv__ __rtruediv__ __itruediv__ __div__ __rdiv__ __idiv__ __pow__ __rpow__ __ipow__"""
-_BITWISE = """bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__ __or__
-    __xor__ __rand__ __ror__ __rxor__ __iand__ __ior__ __ixor__ __lshift__ __rshift__"""
+_BITWISE = """bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__
+    __or__ __xor__ __rand__ __ror__ __rxor__ __iand__ __ior__ __ixor__ __lshift__ __rshift__"""
 
 
 def _operands(call: Call) -> list[Any]:
@@ -84,7 +86,8 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
         return call.give(_with_own_numbers(call, operands, tensors, layout), layout)
     if is_steep and layout.padded() and layout.batch() and not is_in_place(call):
         return call.give(_on_harmless_padding(call, operands, tensors, layout), layout)
-    return call.give(call.run(), layout)
+    skipped = activate_included_rows(call, call.args[0]) if call.args else None
+    return call.give(call.run() if skipped is None else skipped, layout)
 
 
 @rule(_with_in_place(_STEEP), lambda f, x: _unary(f, (x * x + 0.1).clamp_max(0.9)).nan_to_num())

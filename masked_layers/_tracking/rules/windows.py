@@ -285,7 +285,8 @@ def pool_with_indices(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
 
 
 @rule(
-    "F.fractional_max_pool2d F.fractional_max_pool3d F.fractional_max_pool2d_with_indices F.fractional_max_pool3d_with_indices torch.batch_norm_stats",
+    "F.fractional_max_pool2d F.fractional_max_pool3d F.fractional_max_pool2d_with_indices "
+    "F.fractional_max_pool3d_with_indices torch.batch_norm_stats",
     lambda f, x: x,
     is_layer=True,
 )
