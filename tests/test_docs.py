@@ -56,7 +56,7 @@ def test_links_configs_and_make_targets_exist(page):
     files = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     files += [ROOT / config for config in re.findall(r"configs/\w+\.yaml", text)]
     assert [file for file in files if not file.exists()] == []
-    targets = re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE)
+    targets = re.findall(r"(?:^|`)make ([a-z0-9-]+)", text, re.MULTILINE)
     assert [target for target in targets if f"\n{target}:" not in makefile] == []
 
 

@@ -179,14 +179,13 @@ def _skipping(
     if segments is not None:  # in one copy to the host
         stacked = torch.stack([segments, mask.long(), key_mask.long()]).cpu()
         segments, mask, key_mask = stacked[0], stacked[1].bool(), stacked[2].bool()
-    sequences = [rows_of_sequences(own, segments) for own in (mask, key_mask)]
-    plan = plan_attention(*sequences, count * length, width, query.device, bias is not None)  # type: ignore[call-arg]
+    own, theirs = (rows_of_sequences(side, segments) for side in (mask, key_mask))
+    plan = plan_attention(own, theirs, count * length, width, query.device, bias is not None)
     if not plan.groups or (plan.cost >= dense and segments is None):
         return None
     bias = None if bias is None else bias.expand(count, -1, -1, -1)
-    return from_rows(
-        attend_rows(plan, *map(as_rows, (query, key, value)), bias, is_causal, **options), count
-    )
+    q, k, v = map(as_rows, (query, key, value))
+    return from_rows(attend_rows(plan, q, k, v, bias, is_causal, **options), count)
 
 
 def rows_of_sequences(mask: Tensor, segments: Tensor | None = None) -> list[Tensor]:

@@ -62,10 +62,12 @@ def plan_attention(
             )
         )
     nothing = torch.empty(0, dtype=torch.int64, device=device)
-    listed = [torch.cat([nothing, *[group[side].flatten() for group in groups]]) for side in (0, 1)]
+    all_queries = torch.cat([nothing, *[group.queries.flatten() for group in groups]])
+    all_keys = torch.cat([nothing, *[group.keys.flatten() for group in groups]])
     idle = (sources < 0).nonzero()[:, 0]
     cost += 3 * costs.call + costs.move * rows * width
-    return Plan(groups, *listed, send(sources.clamp_min(0), device), send(idle, device), cost)  # type: ignore[call-arg]
+    sources = send(sources.clamp_min(0), device)
+    return Plan(groups, all_queries, all_keys, sources, send(idle, device), cost)
 
 
 def attend_rows(
@@ -79,9 +81,10 @@ def attend_rows(
 ) -> Tensor:
     """For `[rows, H, E]`. A bias or bool mask is `[N, H, L, S]`, where `N·L` are the rows."""
     heads, parts = query.shape[1], []
+    key_counts = [group.keys.numel() for group in plan.groups]
     taken = [
-        x.index_select(0, rows).split([group[side].numel() for group in plan.groups])
-        for x, rows, side in ((query, plan.queries, 0), (key, plan.keys, 1), (value, plan.keys, 1))
+        query.index_select(0, plan.queries).split([group.queries.numel() for group in plan.groups]),
+        *[x.index_select(0, plan.keys).split(key_counts) for x in (key, value)],
     ]
     for group, *inputs in zip(plan.groups, *taken, strict=True):
         count, allowed = len(group.queries), group.allowed
@@ -95,8 +98,8 @@ def attend_rows(
             allowed = earlier if allowed is None else allowed & earlier
         if bias is not None:
             allowed = restricted(_own_bias(bias, group, len(query), len(key)), allowed)
-        inputs = [x.unflatten(0, (count, -1)).transpose(1, 2) for x in inputs]
-        y = F.scaled_dot_product_attention(*inputs, allowed, is_causal=is_flagged, **options)
+        q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in inputs)
+        y = F.scaled_dot_product_attention(q, k, v, allowed, is_causal=is_flagged, **options)
         parts.append(y.transpose(1, 2).reshape(-1, heads, y.shape[-1]))
     return torch.cat(parts).index_select(0, plan.sources).index_fill_(0, plan.idle, 0)
 

@@ -32,7 +32,7 @@ class _Peekable(Iterator[Any]):
     def peek(self, count: int, held: HeldBatches) -> list[Any]:
         while len(self.ahead) < count and not (self.ahead and self.ahead[-1][0] is _END):
             state = copy.deepcopy(self._loader._state_dicts())
-            item = next(self._source, _END)
+            item: Any = next(self._source, _END)
             if item is not _END:
                 held.add(item[0])
             self.ahead.append((item, state))

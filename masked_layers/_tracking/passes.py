@@ -47,9 +47,9 @@ class Pass:
         if not inputs.has_padded_data:
             return self._without_padded_input(tracker)
         if self._padding.present is None and all(
-            factor.holds.is_full()
+            factor.holds.is_full()  # type: ignore[union-attr]
             for _, own in inputs.layouts
-            for factor in own.padded()  # type: ignore[union-attr]
+            for factor in own.padded()
         ):
             return self._run(self._given)
         if is_alone and tracker.alive:

@@ -78,8 +78,9 @@ class Packed(NamedTuple):
 
 def _known_rows(call: Call, x: Any) -> Packed | None:
     known = call.tracker.plans.get(Packed)
-    is_next = known is not None and known.number + 1 == call.tracker.calls
-    return known if is_next and known.whole is x and not x.requires_grad else None
+    if known is None or known.number + 1 != call.tracker.calls:
+        return None
+    return known if known.whole is x and not x.requires_grad else None
 
 
 def _unpacked(call: Call, rows: Rows, packed: Tensor, like: Tensor) -> Tensor:
@@ -117,16 +118,16 @@ def attend_by_length(
             own.included(s, own.padded()).expand(s)[:, 0, :, 0]
             for own, s in zip(layouts, shapes, strict=False)
         ]
-        return plan_attention(
-            *map(rows_of_sequences, masks), count * length, width, query.device, bias is not None
-        )  # type: ignore[call-arg]
+        own, theirs = map(rows_of_sequences, masks)
+        return plan_attention(own, theirs, count * length, width, query.device, bias is not None)
 
     plan = _once(call, (layouts[0].factors, layouts[1].factors, width, bias is None), make)
     if not plan.groups or plan.cost >= dense:
         return None
     call.tracker.has_skipped = True
     bias = None if bias is None else bias[(None,) * (4 - bias.ndim)].expand(count, -1, -1, -1)
-    y = attend_rows(plan, *map(as_rows, inputs), bias, is_causal, dropout_p=dropout_p, **options)  # type: ignore[call-arg]
+    q, k, v = map(as_rows, inputs)
+    y = attend_rows(plan, q, k, v, bias, is_causal, dropout_p=dropout_p, **options)
     return from_rows(y, count)
 
 

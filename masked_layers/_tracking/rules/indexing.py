@@ -197,9 +197,9 @@ def _advanced(call: Call, x: Tensor, parts: list[Any]) -> tuple[list[Any], Layou
         for axis in range(x.ndim)
     ]
     result_rank = len(kept) + rank
-    own = layout._replace(present=None).moved(places, result_rank)
+    others = layout._replace(present=None).moved(places, result_rank)
     met = met.moved(range(first, first + rank), result_rank)
-    return parts, Layout(own.factors + met.factors, met.present, is_pooled=own.is_pooled)
+    return parts, Layout(others.factors + met.factors, met.present, is_pooled=others.is_pooled)
 
 
 def _included(call: Call, x: Tensor, parts: list[Any]) -> tuple[int, Tensor]:
@@ -259,7 +259,7 @@ def get_item(call: Call, x: Tensor, index: Any) -> Any:
     if len(layout.padded(covered)) < len(layout.padded()):
         raise UnsureError("it selects samples by their values", loses=True)
     # The included entries of all samples, packed: no padding is left.
-    return call.give(y[(*[_ALL] * start, flags)], Layout(is_pooled=True))
+    return call.give(y[(_ALL,) * start + (flags,)], Layout(is_pooled=True))
 
 
 def _assigning(f: Any, x: Tensor) -> Tensor:
@@ -323,7 +323,7 @@ def _set_advanced(call: Call, x: Tensor, y: Tensor, rest: list[Any], value: Any)
         if call.layout(value).padded():
             raise UnsureError("it writes padded values to selected entries")
         if call.layout(value).is_pooled and value.ndim:  # they were selected without the padding
-            y[(*[_ALL] * start, flags)] = value
+            y[(_ALL,) * start + (flags,)] = value
         else:
             call.run()
         if not call.layout(x).factors and x.ndim == y.ndim:

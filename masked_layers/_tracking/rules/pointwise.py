@@ -162,7 +162,7 @@ def _with_own_numbers(
 
 def _of_scalars(call: Call, operands: list[Any]) -> Any:
     """Scalars that were reduced over the batch, such as losses, keep each sample's value too."""
-    each = []
+    each: list[Any] = []
     for operand in operands:
         if isinstance(operand, Tensor):
             layout = call.layout(operand)
