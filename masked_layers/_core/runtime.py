@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -170,15 +171,25 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def without_transforms(tensor: Tensor) -> Tensor:
+    """The plain tensor that `torch.vmap` or `torch.func.grad` has wrapped."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 _patching = threading.Lock()
 _patches: list[ExitStack] = []  # one for each thread that is inside, and only the first has any
 
 
 @contextmanager
-def wrapping_checkpoints(wrap: Callable[[Any, Sequence[Any]], Any]) -> Iterator[None]:
-    """Within it, gradient checkpointing keeps `wrap(function, args)` to call again in backward.
+def intercepting(
+    wrap: Callable[[Any, Sequence[Any]], Any], call_script: Callable[[Any, Any, Any], Any]
+) -> Iterator[None]:
+    """Within it, gradient checkpointing keeps `wrap(function, args)` to call again in backward,
+    and a TorchScript function runs through `call_script(function, args, kwargs)`.
 
-    torch has no hook for that, so this replaces two names that `checkpoint` looks up at each call.
+    torch has no hook for either, so this replaces the names that it looks up at each call.
     """
     with _patching:
         undo = ExitStack()
@@ -186,12 +197,24 @@ def wrapping_checkpoints(wrap: Callable[[Any, Sequence[Any]], Any]) -> Iterator[
             for name, new in _checkpoint_stand_ins(wrap).items():
                 undo.callback(setattr, checkpoint, name, getattr(checkpoint, name))
                 setattr(checkpoint, name, new)
+            script: Any = torch.jit.ScriptFunction
+            undo.callback(setattr, script, "__call__", vars(script)["__call__"])
+            script.__call__ = _script_stand_in(script.__call__, call_script)
         _patches.append(undo)
     try:
         yield
     finally:
         with _patching:
             _patches.pop().close()
+
+
+def _script_stand_in(stock: Any, call_script: Callable[[Any, Any, Any], Any]) -> Any:
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        bound: Any = partial(stock, function)
+        bound.__name__ = function.name
+        return call_script(bound, args, kwargs)
+
+    return call
 
 
 def _checkpoint_stand_ins(wrap: Callable[[Any, Sequence[Any]], Any]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Call:
         for factor in along:
             if (guess := getattr(factor.holds, "guess", None)) is not None:
                 guess.is_used = True
-        return layout.included(x.shape, [f for f in layout.padded() if f in along or _is_sure(f)])
+        return layout.included(x.shape, [f for f in layout.padded() if f in along or is_sure(f)])
 
     def filled(self, x: Tensor, axes: Collection[int] | None = None, value: float = 0) -> Tensor:
         mask = self.mask(x, axes)
@@ -183,7 +183,7 @@ def _join(known: dict[int, Lengths | Samples], new: Lengths | Samples, inner: in
             guess.is_confirmed = True
 
 
-def _is_sure(factor: Factor) -> bool:
+def is_sure(factor: Factor) -> bool:
     guess = getattr(factor.holds, "guess", None)
     return guess is None or guess.is_confirmed
 

@@ -119,6 +119,7 @@ class Pass:
 
     def _followed(self, inputs: Inputs, tracker: Tracker) -> Any:
         result = tracker.run(self._run, inputs.values)
+        tracker.settle_unseen()
         tracker.has_skipped = False  # it has skipped no axis that is a guess
         for guess in inputs.guesses:
             if guess.is_used and not guess.is_confirmed:

@@ -18,6 +18,7 @@ class Owner(Protocol):
     alive: list[int]  # the samples that include something
 
     def needs_one_value(self, reason: str) -> None: ...
+    def look_for_readers(self) -> None: ...
 
 
 class _Thread(threading.local):
@@ -63,6 +64,7 @@ class Varying:
         result = function(plain(self), *map(plain, others))
         if (owner := self._owner()) is None:
             return result
+        owner.look_for_readers()
         columns = [each_of(number, self.token, len(self.each)) for number in (self, *others)]
         each = [result] * len(self.each)
         try:
@@ -105,6 +107,13 @@ class Varying:
         """Unlike the plain number's, so that a cache by shape keeps the two apart."""
         return hash((plain(self), self.each, self.token)) if self._owner() else hash(plain(self))
 
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, (list, tuple)):
+            self._convert(int)
+        return self._apply(operator.mul, other)
+
+    __rmul__ = __mul__
+
     def __divmod__(self, other: Any) -> Any:
         return self._apply(operator.floordiv, other), self._apply(operator.mod, other)
 
@@ -120,7 +129,7 @@ def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
     return _method(lambda own, other: function(other, own))
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and"):
+for _name in ("add", "sub", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and"):
     setattr(Varying, f"__{_name}__", _method(getattr(operator, f"__{_name}__")))
     setattr(Varying, f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")))
 for _name in ("neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"):

@@ -21,8 +21,10 @@ from .call import Call
 from .layout import PLAIN, ApartError, Guess, Layout, Lengths, Samples, UnsureError, compressed
 from .registry import RULES, TAKING_SIZES, Rule
 from .sizes import BatchSize, Varying, thread
+from .unseen import reader_of_a_size
 
 IfUnsure = Literal["warn", "raise", "ignore"]
+Place = tuple[str, str, tuple[str, int]]  # a module's path, its description, and the model's line
 
 # Functions that read sizes or values to no effect on a result: our own checks on arguments, and in
 # transformers a warning and SpecAugment, whose draws are random anyway.
@@ -73,6 +75,13 @@ def _observe(primitive: dispatch.Primitive, operands: Sequence[Any]) -> Any:
     return tracker and tracker.call(primitive.outputs, operands, {}, rules.primitives.RULE)
 
 
+def _call_script(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Nobody sees the calls that TorchScript makes, so it has to run on each sample apart."""
+    if (tracker := thread.tracker) is None:
+        return function(*args, **kwargs)
+    return tracker.call(function, args, kwargs, rules.primitives.SCRIPT)
+
+
 class Tracker(TorchFunctionMode):
     """One forward pass of one model."""
 
@@ -89,7 +98,11 @@ class Tracker(TorchFunctionMode):
         self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
         self.packings: dict[int, tuple[Tensor, Layout]] = {}  # by the id of their batch sizes
         self._in_order = Samples(tuple(range(self.count)))
-        self._is_training = torch.is_grad_enabled()
+        self.is_training = torch.is_grad_enabled()
+        self.is_sure = True  # so far in this pass
+        self.unseen: tuple[str, Place] | None = (
+            None  # a padded size that Python has read, and where
+        )
         self._entry: FrameType | None = None
 
     def layout(self, tensor: Any) -> Layout:
@@ -107,7 +120,7 @@ class Tracker(TorchFunctionMode):
         before, self._entry = self._entry, sys._getframe()
         dispatch.observers.append(_observe)
         try:
-            with runtime.wrapping_checkpoints(_watch_again), watched_by(self), self:
+            with runtime.intercepting(_watch_again, _call_script), watched_by(self), self:
                 return function(*args, **kwargs)
         finally:
             dispatch.observers.remove(_observe)
@@ -132,6 +145,7 @@ class Tracker(TorchFunctionMode):
             self._scan((*args, *kwargs.values()), seen, sizes)
             call = Call(self, func, args, kwargs)
             result = self._follow(call, rule, seen, sizes) if seen or sizes else call.run()
+            self.look_for_readers(result)
             had_batch = self.may_skip and any(layout.batch() for _, layout in seen)
             is_mask = bool(seen) and all(layout.is_mask for _, layout in seen)
             for y in _tensors(result):
@@ -144,6 +158,17 @@ class Tracker(TorchFunctionMode):
             return result
         finally:
             thread.tracker = self
+
+    def look_for_readers(self, size: Any = None) -> None:
+        if self.unseen is None and (name := reader_of_a_size(self._frames(), size, self.token)):
+            self.unseen = None if self._is_harmless() else (name, self.place())
+
+    def settle_unseen(self) -> None:
+        """After the pass, so that a loop over time is reported once, where it reads the padding."""
+        if self.unseen is not None and self.is_sure:
+            name, place = self.unseen
+            self._run_apart_if_allowed()
+            self.unsure(name, "it is given a size that differs between the samples", place)
 
     def call_paused(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """For a rule that is made of other calls."""
@@ -181,13 +206,16 @@ class Tracker(TorchFunctionMode):
             aliases = [own for t, own in known if t is not None and _is_alias(t, x)]
             if aliases:
                 layout = aliases[-1]
+            elif self.layout(runtime.without_transforms(x)).padded():
+                self.needs_one_value("torch.func hides a padded axis", "a transform")
             elif (
                 x.ndim > 1
                 and any(x.shape[a] == self.count and sizes & {*x.shape[1 - a :]} for a in (0, 1))
                 and not any(x is own for own in self._attributes())
             ):
                 reason = "it looks like a batch, but no torch function has made it of the inputs"
-                self.unsure("a tensor", reason, path="")  # nobody saw which module made it
+                # Nobody saw which module made it.
+                self.unsure("a tensor", reason, ("", *self.place()[1:]))
                 layout = Layout(lost_in=f"\n{reason}")
         self.note(x, layout)
         return layout
@@ -301,23 +329,22 @@ class Tracker(TorchFunctionMode):
         if guess in self.doubtable and not self.is_repeating:
             raise Restart(guess)
 
-    def needs_one_value(self, reason: str) -> None:
+    def needs_one_value(self, reason: str, call: str = "a size") -> None:
         with watched_by(None):
             self._run_apart_if_allowed()
-            self.unsure("a size", reason)
+            self.unsure(call, reason)
 
     def _run_apart_if_allowed(self) -> None:
         if self.may_run_apart and not (self.is_repeating or self._is_harmless()):
             raise Restart
 
-    def unsure(self, call: str, reason: str, path: str | None = None) -> None:
+    def unsure(self, call: str, reason: str, place: Place | None = None) -> None:
         if self.is_repeating or self._is_harmless():
             return
-        self.mixes_samples = True
+        self.mixes_samples, self.is_sure = True, False
         if self.has_skipped and self.may_restart:  # it may be about to read what was skipped
             raise Restart(without_skipping=True)
-        own, layer, frame = self.place()
-        path = own if path is None else path
+        path, layer, where = place or self.place()
         self.settings.unsure_in[path] = None
         if self.settings.if_unsure == "ignore" and not self.has_skipped:
             return
@@ -327,7 +354,6 @@ class Tracker(TorchFunctionMode):
         )
         if self.settings.if_unsure == "raise":
             raise RuntimeError(message)
-        where = (frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 0)
         if (path, *where) not in self.settings.warned:
             self.settings.warned.add((path, *where))
             warnings.warn_explicit(message, UserWarning, *where)
@@ -350,22 +376,22 @@ class Tracker(TorchFunctionMode):
     def _is_harmless(self) -> bool:
         return any(frame.f_code.co_name in _HARMLESS for frame in self._frames())
 
-    def place(self) -> tuple[str, str, FrameType | None]:
-        """The innermost module that is running: its path, its description, and the model's line."""
+    def place(self) -> Place:
+        """Of the innermost module that is running."""
         names = {id(module): name for name, module in self.model.named_modules()}
-        first = None
+        line = None
         for frame in self._frames():
             if not frame.f_globals.get("__name__", "").startswith(("torch.", "masked_layers.")):
-                first = first or frame
+                line = line or (frame.f_code.co_filename, frame.f_lineno)
             # Only a module that was called can be run alone, and not one whose method was.
             module = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
             if path := names.get(id(module)):
-                return path, f"{path} ({type(module).__name__})", first
-        return "", f"the forward of {type(self.model).__name__}", first
+                return path, f"{path} ({type(module).__name__})", line or (__file__, 0)
+        return "", f"the forward of {type(self.model).__name__}", line or (__file__, 0)
 
     def check_backward_follows(self) -> None:
         """An autograd function has a backward of its own, which nobody would mask."""
-        if self._is_training and not torch.is_grad_enabled():
+        if self.is_training and not torch.is_grad_enabled():
             for frame in self._frames():
                 code = frame.f_code
                 if code.co_filename == torch.utils.checkpoint.__file__:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._core.runtime import base_of
 from ..._core.transfers import send
-from ..call import Call, from_right
+from ..call import Call, fill, from_right, is_sure
 from ..layout import Layout, UnsureError
 from ..registry import rule, taking_sizes
 from ..sizes import plain
@@ -31,14 +31,16 @@ _STEEP = """sqrt rsqrt log log2 log10 log1p reciprocal exp exp2 asin acos arcsin
     special.log1p special.erfinv special.entr special.exp2"""
 _BINARY = """add sub subtract mul multiply maximum minimum fmax fmin eq ne lt le gt ge not_equal
     less less_equal greater greater_equal logical_and logical_or logical_xor isclose copysign
-    logaddexp logaddexp2 heaviside rsub remainder fmod floor_divide clamp clip clamp_min clamp_max
+    logaddexp logaddexp2 heaviside rsub clamp clip clamp_min clamp_max
     complex polar __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__ __imul__
-    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __mod__ __rmod__ __imod__ __floordiv__ __rfloordiv__
-    __ifloordiv__"""
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
 _STEEP_BINARY = """div divide true_divide pow float_power atan2 arctan2 hypot xlogy special.xlogy
-    __truediv__ __rtruediv__ __itruediv__ __div__ __rdiv__ __idiv__ __pow__ __rpow__ __ipow__"""
+    __truediv__ __rtruediv__ __itruediv__ __div__ __rdiv__ __idiv__ __pow__ __rpow__ __ipow__
+    remainder fmod floor_divide __mod__ __rmod__ __imod__ __floordiv__ __rfloordiv__
+    __ifloordiv__"""
 _BITWISE = """bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__
     __or__ __xor__ __rand__ __ror__ __rxor__ __iand__ __ior__ __ixor__ __lshift__ __rshift__"""
+_LARGEST_EXPONENT = 5  # the square of its exp fits float16
 
 
 def _operands(call: Call) -> list[Any]:
@@ -84,8 +86,8 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
     check_writable(call, layout)
     if any(call.varies(operand) for operand in operands):
         return call.give(_with_own_numbers(call, operands, tensors, layout), layout)
-    if is_steep and layout.padded() and layout.batch() and not is_in_place(call):
-        return call.give(_on_harmless_padding(call, operands, tensors, layout), layout)
+    if is_steep and layout.padded() and layout.batch():
+        return call.give(_on_harmless_padding(call, operands), layout)
     skipped = activate_included_rows(call, call.args[0]) if call.args else None
     return call.give(call.run() if skipped is None else skipped, layout)
 
@@ -96,7 +98,18 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
 @rule(_with_in_place("addcdiv"), lambda f, x: f(x.clone(), x.mean(2, True), x.exp()))
 @taking_sizes
 def steep(call: Call, *_: Any, **__: Any) -> Any:
-    return pointwise(call, is_steep=torch.is_grad_enabled())
+    """What is not finite in the padding would reach the gradient of any later parameter."""
+    is_training = call.tracker.is_training or torch.is_grad_enabled()
+    return pointwise(call, is_steep=is_training and not _is_gentle(call))
+
+
+def _is_gentle(call: Call) -> bool:
+    """Whether it divides by a plain number, or takes a whole power."""
+    if len(call.args) != 2 or type(number := call.args[1]) not in (int, float):
+        return False
+    if call.name.startswith("__r"):
+        return False
+    return number >= 1 and number % 1 == 0 if "pow" in call.name else "div" in call.name
 
 
 def is_in_place(call: Call) -> bool:
@@ -123,14 +136,24 @@ def check_writable(call: Call, layout: Layout) -> None:
         raise UnsureError("it writes padded values through a view of a tensor with no padding")
 
 
-def _on_harmless_padding(
-    call: Call, operands: list[Any], tensors: list[Tensor], layout: Layout
-) -> Tensor:
-    if not any(x.requires_grad for x in tensors):
-        return call.run()
+def _on_harmless_padding(call: Call, operands: list[Any]) -> Tensor:
+    value = 1.5 if "cosh" in call.name else 0.5
     for number, x in enumerate(operands):
-        if isinstance(x, Tensor) and x.is_floating_point() and call.layout(x).batch():
-            operands[number] = call.filled(x, value=1.5 if "cosh" in call.name else 0.5)
+        own = call.layout(x)
+        if not (own.batch() and own.padded() and x.is_floating_point()) or own.is_mask:
+            continue
+        if x.requires_grad and torch.is_grad_enabled():
+            kept = call.mask(x)
+        else:  # which is not worth a doubt about an axis that is only guessed to be padded
+            kept = own.included(x.shape, [factor for factor in own.padded() if is_sure(factor)])
+        if kept is None:
+            continue
+        if "exp" in call.name:  # a model may rely on its range, so only an overflow is replaced
+            kept = send(kept, x.device) | (x < _LARGEST_EXPONENT)
+        if number == 0 and is_in_place(call):
+            x.masked_fill_(~send(kept, x.device), value)
+        else:
+            operands[number] = fill(x, kept, value)
     return _with(call, operands)
 
 

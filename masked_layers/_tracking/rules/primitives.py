@@ -1,4 +1,4 @@
-"""This library's own operations, which get the tracker's mask in addition to the model's."""
+"""Calls that are no torch functions: this library's own operations, and TorchScript's."""
 
 from typing import Any
 
@@ -8,12 +8,13 @@ from ..._core.alignment import as_bool, with_rank
 from ..._functional.pooling import masked_pool
 from ..._sliding.spans import beside
 from ..call import Call
-from ..layout import PLAIN, UnsureError
+from ..layout import PLAIN, ApartError, UnsureError
 from ..registry import Rule
 from .reductions import without_axes
 
 
 def primitive(call: Call, x: Tensor, mask: Tensor, *others: Tensor | None) -> Any:
+    """It gets the tracker's mask in addition to the model's."""
     kernel, slices, _, options = call.function.__self__.launch(x)  # type: ignore[attr-defined]
     if any(call.varies(number) for number in (slices.segments, *options.values())):
         raise UnsureError("it is given a padded size", loses=True)
@@ -29,4 +30,9 @@ def primitive(call: Call, x: Tensor, mask: Tensor, *others: Tensor | None) -> An
     return result
 
 
+def script(call: Call, *_: Any, **__: Any) -> Any:
+    raise ApartError("it is TorchScript, whose calls cannot be seen", loses=True)
+
+
+SCRIPT = Rule("TorchScript", script, lambda f, x: f(x), False, False)
 RULE = Rule("masked_layers", primitive, lambda _, x: masked_pool(x.mT, None), False, False)

@@ -143,9 +143,10 @@ def located(
     return reduce(call, x, dim, keepdim, masked)
 
 
-@rule("any all", lambda f, x: f(x > -1, 2))
+@rule("any all", lambda f, x: (f(x > -1, 2), x * f(x == 0), x * f(x != 0)))
 def truth(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    if dim is None:  # as in `if mask.all()`, by which a model decides whether it has to mask
+    # By `if mask.all()`, a model decides whether it has to mask.
+    if dim is None and (call.layout(x).is_mask or not call.layout(x).batch()):
         return call.give(call.run(), PLAIN)
 
     def masked(x: Tensor, mask: Tensor, axes: list[int], keepdim: bool) -> Tensor:

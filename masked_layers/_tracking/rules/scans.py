@@ -13,6 +13,8 @@ from ..call import Call, axes_of, fill
 from ..layout import ApartError, UnsureError
 from ..registry import rule, taking_sizes
 
+_LOG_OF_ZERO = -1e4  # finite even in float16, so that a gradient of 0 stays 0
+
 
 def _axis(call: Call, x: Tensor, dim: Any) -> int:
     if not isinstance(dim, int) or not x.ndim:
@@ -31,7 +33,7 @@ def softmax(call: Call, x: Tensor, dim: Any = None, dtype: Any = None, **_: Any)
         is_risky = x.requires_grad and layout.batch() is not None
         return call.give(call.run(call.filled(x) if is_risky else x), layout)
     if "log" in call.name:
-        y = fill(masked_log_softmax(x, beside(mask, x), axis, dtype=dtype), mask)
+        y = fill(masked_log_softmax(x, beside(mask, x), axis, dtype=dtype), mask, _LOG_OF_ZERO)
     else:
         y = masked_softmax(-x if "min" in call.name else x, beside(mask, x), axis, dtype=dtype)
     return call.give(y, layout)
