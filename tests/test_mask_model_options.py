@@ -228,3 +228,17 @@ def test_a_bad_option_changes_nothing(options, error, message):
     with pytest.raises(error, match=message):
         ml.mask_model(model, **options)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("rows", ["right", "left"])
+def test_alone_pads_each_axis_of_an_image_on_its_own_side(rows):
+    heights = ml.lengths_to_mask([8, 4], padding_side=rows)
+    mask = ml.pair_mask(heights, ml.lengths_to_mask([4, 10], padding_side="left"))
+    model = ml.mask_model(nn.Sequential(nn.MaxPool2d(2)), alone=True)
+    assert torch.equal(model(mask[:, None].float(), mask=mask)[:, 0] > 0, mask[:, ::2, ::2])
+
+
+def test_alone_keeps_a_full_sample_that_shrinks_on_the_others_side():
+    x, mask = torch.tensor([[1.0, -1, -1], [0, 2, 3]]), torch.tensor([[1, 1, 1], [0, 1, 1]])
+    model = ml.mask_model(Function(lambda x: x[:, x[0] > 0]), alone=True)
+    assert model(x, mask=mask).tolist() == [[0, 1], [2, 3]]

@@ -114,7 +114,7 @@ class Apart:
                 each = [0] * self._tracker.count
                 for row, part in by_row.items():
                     each[self.order[row]] = part.shape[a]
-                factors.append(Factor(a, self._lengths_like(each, size)))
+                factors.append(Factor(a, self._lengths_like(each, size, len(factors))))
         padded = [
             _padded(by_row[row], shape) if row in by_row else parts[0].new_zeros(shape)
             for row in range(len(self.order))
@@ -124,10 +124,11 @@ class Apart:
         self._tracker.note(y, Layout(tuple(factors)))
         return y
 
-    def _lengths_like(self, each: list[int], size: int) -> Lengths:
+    def _lengths_like(self, each: list[int], size: int, number: int) -> Lengths:
+        """A new padded axis is padded on the side of the input's that comes at the same place."""
         known = [*self.lengths, self._tracker.first_lengths]
         like = next((old for old in known if (old.each, old.size) == (tuple(each), size)), None)
-        return like or known[0].resized(each, size)
+        return like or known[number % len(known)].resized(each, size)
 
 
 def _unsqueezed(part: Tensor, like: Tensor) -> Tensor:

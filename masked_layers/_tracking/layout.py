@@ -50,9 +50,14 @@ class Lengths:
         each = tuple([max(length, 0) for length in each])
         if max(each) > size:
             raise ApartError("a sample would be longer than the padded batch")
+        spans = list(zip(self.starts, self.each, strict=False))
+        # A sample with no padding goes to the side that the others are on.
+        is_left = any(self.starts) and all(not n or start + n == self.size for start, n in spans)
         starts = [
-            size - new if start and start + old == self.size else start * scale // stride
-            for start, old, new in zip(self.starts, self.each, each, strict=False)
+            size - new
+            if is_left or (start and start + old == self.size)
+            else start * scale // stride
+            for (start, old), new in zip(spans, each, strict=False)
         ]
         kept = [min(start, size - new) for start, new in zip(starts, each, strict=False)]
         return Lengths(each, size, tuple(kept), self.guess)
