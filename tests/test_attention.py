@@ -9,15 +9,15 @@ from torch.testing import assert_close
 
 import masked_layers as ml
 from benchmarks.measure import peak_bytes
-from masked_layers._functional import attention, costs
+from masked_layers._functional import attention, costs, span_attention
 
 
 @pytest.fixture(params=["dense", "one_group", "many_groups"])
 def path(request, monkeypatch):
     """Asserts that this path is the one that runs."""
-    ran, attend = [], attention.attend_rows
+    ran, attend = [], attention.attend_batch
     monkeypatch.setattr(
-        attention, "attend_rows", lambda plan, *a, **k: ran.append(plan) or attend(plan, *a, **k)
+        attention, "attend_batch", lambda plan, *a, **k: ran.append(plan) or attend(plan, *a, **k)
     )
     if request.param == "dense":
         monkeypatch.setattr(attention, "_skipping", lambda *_: None)
@@ -140,3 +140,24 @@ X, ONES = torch.ones(2, 4, 5, 3), torch.ones(2, 5)
 def test_errors_teach(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("bias_shape", [None, (4, 1, 12), (5, 1, 12, 12)], ids=str)
+@pytest.mark.parametrize("kind", ["self", "cross", "packed"])
+def test_sequences_without_holes_run_as_views(kind, bias_shape, is_causal, side, monkeypatch):
+    monkeypatch.setattr(costs, "_ON_CPU", costs.Costs(0, 1, None))
+    monkeypatch.setattr(attention, "_dense", None)
+    monkeypatch.setattr(span_attention, "attend_rows", None)
+    mask = random_mask(12, side)
+    key_mask = mask.roll(2, 0) if kind == "cross" else mask
+    segments = (torch.arange(12) // 5).expand(5, -1) if kind == "packed" else None
+    bias = bias_shape and torch.randn(bias_shape).double()
+    inputs = [
+        ml.fill_padding(torch.randn(5, 4, 12, 3).double(), own[:, None], math.nan).requires_grad_()
+        for own in (mask, key_mask, key_mask)
+    ]
+    options = {"bias": bias, "segments": segments, "is_causal": is_causal}
+    results = [run(*inputs, mask, key_mask, **options) for run in (ml.masked_attention, alone)]
+    assert_close(*[(y, torch.autograd.grad(y.sin().sum(), inputs)) for y in results])

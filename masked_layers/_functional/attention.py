@@ -20,7 +20,8 @@ from .._core.runtime import has_values, is_eager_in_reverse_mode, is_free_to_rea
 from .._kernels import dispatch
 from .._kernels.primitives.fill import fill
 from .costs import costs_on
-from .grouped_attention import as_rows, attend_rows, from_rows, plan_attention, restricted
+from .grouped_attention import restricted
+from .span_attention import attend_batch, plan_batch
 
 
 def masked_attention(
@@ -180,12 +181,10 @@ def _skipping(
         stacked = torch.stack([segments, mask.long(), key_mask.long()]).cpu()
         segments, mask, key_mask = stacked[0], stacked[1].bool(), stacked[2].bool()
     own, theirs = (rows_of_sequences(side, segments) for side in (mask, key_mask))
-    plan = plan_attention(own, theirs, count * length, width, query.device, bias is not None)
-    if not plan.groups or (plan.cost >= dense and segments is None):
+    plan = plan_batch(own, theirs, query, key, bias)
+    if plan is None or (plan.cost >= dense and segments is None):
         return None
-    bias = None if bias is None else bias.expand(count, -1, -1, -1)
-    q, k, v = map(as_rows, (query, key, value))
-    return from_rows(attend_rows(plan, q, k, v, bias, is_causal, **options), count)
+    return attend_batch(plan, query, key, value, bias, is_causal, **options)
 
 
 def rows_of_sequences(mask: Tensor, segments: Tensor | None = None) -> list[Tensor]:

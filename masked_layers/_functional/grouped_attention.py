@@ -125,12 +125,3 @@ def _own_bias(bias: Tensor, group: Group, query_rows: int, key_rows: int) -> Ten
         for i, size in zip(indices, sizes, strict=True)
     )
     return bias[samples, :, rows, columns].movedim(-1, 1)
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """`[N, H, L, E]` as `[N·L, H, E]`, which is how a projection leaves it in memory."""
-    return x.transpose(1, 2).flatten(0, 1)
-
-
-def from_rows(y: Tensor, count: int) -> Tensor:
-    return y.unflatten(0, (count, -1)).transpose(1, 2)

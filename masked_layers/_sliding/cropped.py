@@ -1,48 +1,13 @@
-"""Convolutions that leave the padding out, on the CPU: sample by sample, or end to end."""
+"""Convolutions that leave the padding out, on the CPU, sample by sample."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
+from .._functional.boxes import crop, place
 from .._functional.costs import costs_on
 from .windows import Window
-
-Box = tuple[slice, ...]
-
-
-class _Place(torch.autograd.Function):
-    """Parts, each in its box among zeros. torch's own gradient copies all for each part."""
-
-    @staticmethod
-    def forward(ctx: Any, shape: Sequence[int], boxes: Sequence[Box], *parts: Tensor) -> Tensor:
-        ctx.boxes, whole = boxes, parts[0].new_zeros(shape)
-        for box, part in zip(boxes, parts, strict=True):
-            whole[box] = part
-        return whole
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Crop.apply(grad, ctx.boxes)
-
-
-class _Crop(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, boxes: Sequence[Box]) -> tuple[Tensor, ...]:
-        ctx.shape, ctx.boxes = whole.shape, boxes
-        return tuple(whole[box].detach() for box in boxes)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _Place.apply(ctx.shape, ctx.boxes, *grads), None
-
-
-def moved(
-    x: Tensor, sources: Sequence[Box], targets: Sequence[Box], shape: Sequence[int]
-) -> Tensor:
-    return _Place.apply(shape, targets, *_Crop.apply(x, sources))
 
 
 def convolve_each(
@@ -70,4 +35,4 @@ def convolve_each(
         [(slice(row, row + 1), slice(None), *map(slice, own[row])) for row in rows]
         for own in (sizes, outputs)
     )
-    return _Place.apply((len(x), channels, *whole), targets, *map(run, _Crop.apply(x, sources)))
+    return place((len(x), channels, *whole), targets, map(run, crop(x, sources)))

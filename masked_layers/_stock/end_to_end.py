@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core.runtime import has_hooks, is_eager_in_reverse_mode, is_free_to_read
+from .._functional.boxes import crop, place
 from .._functional.costs import costs_on
 from .._functional.normalization import batch_norm_of
 from .._kernels.primitives.fill import fill
-from .._sliding.cropped import moved
 from .._sliding.spans import find_holes, find_spans
 from .._sliding.windows import Window, windows_of
 from .kinds import is_pointwise, is_stock
@@ -56,7 +56,7 @@ def run_end_to_end(layers: Sequence[Any], x: Tensor, mask: Tensor) -> Tensor | N
             sources.append((slice(row, row + 1), slice(None), slice(start, start + length)))
             targets.append((slice(None), slice(None), slice(end, end + length)))
             end += length + gap
-    y, is_sample = moved(x, sources, targets, (1, x.shape[1], end)), mask.new_zeros(1, 1, end)
+    y, is_sample = place((1, x.shape[1], end), targets, crop(x, sources)), mask.new_zeros(1, 1, end)
     for box in targets:
         is_sample[box] = True
     is_clean = True
@@ -66,4 +66,4 @@ def run_end_to_end(layers: Sequence[Any], x: Tensor, mask: Tensor) -> Tensor | N
         else:
             reads_gaps = isinstance(layer, nn.Conv1d) and not is_clean
             y, is_clean = layer(fill(y, is_sample) if reads_gaps else y), False
-    return moved(y, targets, sources, (len(x), y.shape[1], x.shape[2]))
+    return place((len(x), y.shape[1], x.shape[2]), sources, crop(y, targets))

@@ -32,6 +32,12 @@ class Call:
         """Make the call, with other first arguments if there are any."""
         return self.function(*leading, *self.args[len(leading) :], **self.kwargs)
 
+    def run_with(self, operands: Sequence[Any]) -> Any:
+        """Make the call with these in place of its arguments and then its keywords' values."""
+        count = len(self.args)
+        keywords = dict(zip(self.kwargs, operands[count:], strict=True))
+        return self.function(*operands[:count], **keywords)
+
     def give(self, result: Any, layout: Layout) -> Any:
         """Note the layout of a tensor, or of each in a tuple."""
         for part in result if isinstance(result, (tuple, list)) else (result,):

@@ -135,6 +135,7 @@ class AloneForward:
         if torch.compiler.is_compiling() or (tracker := current()) is None:
             return self.__wrapped__(*args, **kwargs)
         with watched_by(None):
+            tracker.deferred.stop()
             try:
                 apart = Apart(tracker, (args, kwargs))
                 if apart.rows and apart.lengths:
@@ -200,6 +201,8 @@ class MaskedForward:
             return run(given)
         check_eager(self.model, mask)
         with watched_by(None):
+            if outer is not None:
+                outer.deferred.stop()
             padding = Padding(self.name, mask, self.mask_means)
         if padding.is_absent():
             return run(given)

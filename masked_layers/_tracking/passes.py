@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.runtime import BatchNorm
+from .._core.runtime import BatchNorm, has_hooks, is_eager_in_reverse_mode
 from .._nn.normalization import MaskedBatchNorm
-from .apart import Apart, can_run, holds_state, mapped, module_apart
+from .apart import Apart, can_run, holds_state, leaves_of, mapped, module_apart
+from .deferring import Deferred, PlaceholderError
 from .inputs import Inputs, Padding, rolled
 from .layout import Layout
 from .tracker import Restart, Settings, Tracker
@@ -64,14 +66,22 @@ class Pass:
             and self._is_quicker_apart(inputs)
         ):
             return self._apart()[0]
+        may_defer = kind not in settings.cannot_defer
         while True:
             tracker.may_run_apart, tracker.may_skip = may_run_apart, may_skip
             tracker.may_restart = self._may_restart()
+            is_deferring = may_defer and may_skip and tracker.may_restart
+            tracker.deferred = Deferred(is_deferring and self._may_defer(inputs))
             try:
                 result = self._followed(inputs, tracker)
+                if not may_defer:
+                    settings.cannot_defer.add(kind)
                 if may_skip and tracker.count > 1:
                     settings.are_separate[kind] = not tracker.mixes_samples
                 return result
+            except PlaceholderError:
+                may_defer, (inputs, tracker) = False, self._start()
+                continue
             except Restart as restart:
                 wrong, is_unsure = restart.wrong_guess, restart.without_skipping
             if is_unsure:
@@ -117,8 +127,22 @@ class Pass:
             or any(holds_state(value) for value in self._given.values())
         )
 
+    def _may_defer(self, inputs: Inputs) -> bool:
+        """Hooks keep tensors, and on an accelerator the check of the result would be a wait."""
+        is_on_cpu = all(x.is_cpu for x, _ in inputs.layouts)
+        has_any = any(map(has_hooks, islice(self._model.modules(), 1, None)))
+        return is_on_cpu and not has_any and is_eager_in_reverse_mode()
+
     def _followed(self, inputs: Inputs, tracker: Tracker) -> Any:
-        result = tracker.run(self._run, inputs.values)
+        try:
+            result = tracker.run(self._run, inputs.values)
+        except Exception:
+            if tracker.deferred.was_used:  # an error of the model's own will come again
+                raise PlaceholderError from None
+            raise
+        finally:
+            tracker.deferred.stop()
+        tracker.deferred.check_result(x for x in leaves_of(result) if isinstance(x, Tensor))
         tracker.settle_unseen()
         tracker.has_skipped = False  # it has skipped no axis that is a guess
         for guess in inputs.guesses:

@@ -33,11 +33,18 @@ class Rule(NamedTuple):
 
 RULES: dict[Any, Rule] = {}
 TAKING_SIZES: set[Follow] = set()
+ENTRY_BY_ENTRY: set[Follow] = set()
 
 
 def taking_sizes(follow: Follow) -> Follow:
     """Says that a rule deals with arguments that are padded sizes. Other rules never see one."""
     TAKING_SIZES.add(follow)
+    return follow
+
+
+def entry_by_entry(follow: Follow) -> Follow:
+    """Says that a rule's functions are pointwise, so that they may run on packed rows."""
+    ENTRY_BY_ENTRY.add(follow)
     return follow
 
 

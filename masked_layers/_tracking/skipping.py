@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._functional.attention import rows_of_sequences
 from .._functional.costs import costs_on
-from .._functional.grouped_attention import as_rows, attend_rows, from_rows, plan_attention
 from .._functional.rows import Rows
+from .._functional.span_attention import attend_batch, plan_batch
 from .._sliding.cropped import convolve_each
 from .._sliding.windows import Window
 from .call import Call
 from .layout import Layout
 
 Run = Callable[[Tensor], Tensor]
-_ACTIVATIONS = ("gelu", "silu", "mish")  # those that cost more than copying the rows
 
 
 def _may_skip(call: Call, x: Tensor, layout: Layout) -> bool:
@@ -38,11 +36,20 @@ def _once(call: Call, key: Any, make: Callable[[], Any]) -> Any:
 
 def on_included_rows(call: Call, x: Tensor, layout: Layout, weight: Tensor, run: Run) -> Tensor:
     """A product of each row of `x` with a matrix. `layout` is the result's."""
+    deferred = call.tracker.deferred
+    if (rows := _rows_worth_packing(call, x, layout, weight.numel())) is None:
+        deferred.fill([x])
+        return run(x)
+    call.tracker.has_skipped = True
+    return deferred.give(rows, run(deferred.take(x, rows)), x.shape[:-1])
+
+
+def _rows_worth_packing(call: Call, x: Tensor, layout: Layout, weights: int) -> Rows | None:
     if not (layout.padded() and _may_skip(call, x, layout)):
-        return run(x)
-    costs, count, weights = costs_on(x.device), x.numel() // x.shape[-1], weight.numel()
-    if count * weights < 4 * costs.call:
-        return run(x)
+        return None
+    costs, count = costs_on(x.device), x.numel() // x.shape[-1]
+    if count * weights < 4 * costs.call and id(x) not in call.tracker.deferred.pending:
+        return None
     shape = (*x.shape[:-1], 1)
     rows = _once(
         call,
@@ -50,44 +57,8 @@ def on_included_rows(call: Call, x: Tensor, layout: Layout, weight: Tensor, run:
         lambda: Rows.of(layout.included(shape, layout.padded()).expand(shape), x.device),
     )
     moves = count * weights // x.shape[-1] + len(rows.included) * x.shape[-1]
-    if len(rows.excluded) * weights < costs.call + costs.move * moves:
-        return run(x)
-    call.tracker.has_skipped = True
-    known = _known_rows(call, x)
-    packed = known.packed if known and known.rows is rows else rows.pack(x.reshape(count, -1))
-    return _unpacked(call, rows, run(packed), x)
-
-
-def activate_included_rows(call: Call, x: Any) -> Tensor | None:
-    """An activation that directly follows such a product, or None."""
-    if (known := _known_rows(call, x)) is None or call.name not in _ACTIVATIONS:
-        return None
-    if any(call.args[1:]) or call.kwargs.get("inplace") or "out" in call.kwargs:
-        return None
-    return _unpacked(call, known.rows, call.function(known.packed, **call.kwargs), x)
-
-
-class Packed(NamedTuple):
-    """A result's included rows. Only the very next call uses them, so nothing has changed it."""
-
-    number: int
-    whole: Tensor
-    rows: Rows
-    packed: Tensor
-
-
-def _known_rows(call: Call, x: Any) -> Packed | None:
-    known = call.tracker.plans.get(Packed)
-    if known is None or known.number + 1 != call.tracker.calls:
-        return None
-    return known if known.whole is x and not x.requires_grad else None
-
-
-def _unpacked(call: Call, rows: Rows, packed: Tensor, like: Tensor) -> Tensor:
-    y = rows.unpack(packed).view(*like.shape[:-1], -1)
-    if not torch.is_grad_enabled():  # or a gradient would go round y, and round its hooks
-        call.tracker.plans[Packed] = Packed(call.tracker.calls, y, rows, packed)
-    return y
+    pays = len(rows.excluded) * weights >= costs.call + costs.move * moves
+    return rows if pays or id(x) in call.tracker.deferred.pending else None
 
 
 def attend_by_length(
@@ -119,16 +90,14 @@ def attend_by_length(
             for own, s in zip(layouts, shapes, strict=False)
         ]
         own, theirs = map(rows_of_sequences, masks)
-        return plan_attention(own, theirs, count * length, width, query.device, bias is not None)
+        return plan_batch(own, theirs, query, key, bias)
 
-    plan = _once(call, (layouts[0].factors, layouts[1].factors, width, bias is None), make)
-    if not plan.groups or plan.cost >= dense:
+    is_learned = None if bias is None else bias.requires_grad
+    plan = _once(call, (layouts[0].factors, layouts[1].factors, width, is_learned), make)
+    if plan is None or plan.cost >= dense:
         return None
     call.tracker.has_skipped = True
-    bias = None if bias is None else bias[(None,) * (4 - bias.ndim)].expand(count, -1, -1, -1)
-    q, k, v = map(as_rows, inputs)
-    y = attend_rows(plan, q, k, v, bias, is_causal, dropout_p=dropout_p, **options)
-    return from_rows(y, count)
+    return attend_batch(plan, *inputs, bias, is_causal, dropout_p=dropout_p, **options)
 
 
 def convolve_by_length(

@@ -11,13 +11,15 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .._core import runtime
 from .._kernels import dispatch
 from . import rules
 from .apart import call_apart
-from .call import Call
+from .call import Call, name_of
+from .deferring import FORM, Deferred, PlaceholderError
 from .layout import PLAIN, ApartError, Guess, Layout, Lengths, Samples, UnsureError, compressed
 from .registry import RULES, TAKING_SIZES, Rule
 from .sizes import BatchSize, Varying, thread
@@ -51,6 +53,7 @@ class Settings:
     warned: set[object] = field(default_factory=set)  # the places, over all forward passes
     unsure_in: dict[str, None] = field(default_factory=dict)  # the modules' paths, in order
     has_loss: set[tuple[str, ...]] = field(default_factory=set)  # with these arguments
+    cannot_defer: set[object] = field(default_factory=set)  # with these arguments, in this mode
     # By the arguments and the mode: whether a pass has shown that the samples never meet.
     are_separate: dict[object, bool] = field(default_factory=dict)
 
@@ -93,7 +96,7 @@ class Tracker(TorchFunctionMode):
         self.may_run_apart = self.is_repeating = False
         self.may_skip = self.has_skipped = self.may_restart = self.mixes_samples = False
         self.plans: dict[object, Any] = {}  # for skipping
-        self.calls = 0
+        self.deferred = Deferred()
         self.doubtable: list[Guess] = []
         self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
         self.packings: dict[int, tuple[Tensor, Layout]] = {}  # by the id of their batch sizes
@@ -130,10 +133,13 @@ class Tracker(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        self.calls += thread.tracker is self
-        if thread.tracker is not self or func in rules.sizes.UNREVEALING:
-            return func(*args, **kwargs or {})
-        return self.call(func, args, kwargs or {}, RULES.get(func))
+        if thread.tracker is self and func not in rules.sizes.UNREVEALING:
+            return self.call(func, args, kwargs or {}, RULES.get(func))
+        if thread.tracker is self and self.deferred.was_used and name_of(func) not in FORM:
+            if func in (Tensor.register_hook, Tensor.retain_grad):
+                self.deferred.check_hook(args[0])
+            self.deferred.fill(args)
+        return func(*args, **kwargs or {})
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any, rule: Rule | None) -> Any:
         thread.tracker = None
@@ -144,7 +150,9 @@ class Tracker(TorchFunctionMode):
             sizes: list[Any] = []
             self._scan((*args, *kwargs.values()), seen, sizes)
             call = Call(self, func, args, kwargs)
-            result = self._follow(call, rule, seen, sizes) if seen or sizes else call.run()
+            result = self._on_packed_rows(call, rule, seen, sizes)
+            if result is None:
+                result = self._follow(call, rule, seen, sizes) if seen or sizes else call.run()
             self.look_for_readers(result)
             had_batch = self.may_skip and any(layout.batch() for _, layout in seen)
             is_mask = bool(seen) and all(layout.is_mask for _, layout in seen)
@@ -159,9 +167,23 @@ class Tracker(TorchFunctionMode):
         finally:
             thread.tracker = self
 
+    def _on_packed_rows(
+        self, call: Call, rule: Rule | None, seen: list[tuple[Tensor, Layout]], sizes: list[Any]
+    ) -> Tensor | None:
+        """Or None, once each placeholder that the call will read has its values."""
+        if not self.deferred.pending or call.name in FORM:
+            return None
+        if not sizes and (result := self.deferred.on_rows(call, rule, seen)) is not None:
+            return result
+        is_linear = call.function is F.linear and len(seen) == 1 and len(call.args) > 1
+        if not (is_linear and seen[0][0] is call.args[0] and call.args[1].ndim == 2):
+            self.deferred.fill(x for x, _ in seen)  # a linear layer takes the packed rows itself
+        return None
+
     def look_for_readers(self, size: Any = None) -> None:
-        if self.unseen is None and (name := reader_of_a_size(self._frames(), size, self.token)):
-            self.unseen = None if self._is_harmless() else (name, self.place())
+        name = reader_of_a_size(sys._getframe(2), self._entry, size, self.token)
+        if name and self.unseen is None and not self._is_harmless():
+            self.unseen = (name, self.place())
 
     def settle_unseen(self) -> None:
         """After the pass, so that a loop over time is reported once, where it reads the padding."""
@@ -199,6 +221,8 @@ class Tracker(TorchFunctionMode):
 
     def _stranger(self, x: Tensor) -> Layout:
         """The layout of a tensor that no torch function was seen to make."""
+        if self.deferred.pending and not any(x is own for own in self._attributes()):
+            raise PlaceholderError  # whatever made it may have read one
         layout, known = PLAIN, [(ref(), own) for ref, own in self._layouts.values() if own.factors]
         if not (nn.parameter.is_lazy(x) or x.is_nested) and x.layout == torch.strided and x.ndim:
             sizes = {f.holds.size for _, own in known for f in own.padded()}
@@ -404,6 +428,8 @@ def _watch_again(function: Callable[..., Any], args: Sequence[Any]) -> Callable[
     """A checkpointed function, which backward will call on other tensors with these values."""
     if (tracker := thread.tracker) is None:
         return function
+    with watched_by(None):
+        tracker.deferred.stop()  # both runs must save the same tensors
     layouts = [tracker.layout(argument) for argument in args]
 
     def watched(*again: Any, **kwargs: Any) -> Any:

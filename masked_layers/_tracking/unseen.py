@@ -6,7 +6,7 @@ hears of them. This finds such calls in the bytecode of the model's running func
 
 import dis
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -95,22 +95,32 @@ def _taken(size: Any, reading: Reading, frame: FrameType) -> Sequence[Any]:
     return [size[index.argval]] if is_indexed and rest[0].opname.startswith("BINARY") else size
 
 
-def reader_of_a_size(frames: Iterable[FrameType], size: Any, token: object) -> str | None:
-    """The name of a reader that one of the frames has given a padded size, if there is one.
+def _is_given_a_size(reading: Reading, frame: FrameType, size: Any, token: object) -> bool:
+    if frame.f_lasti < reading.arguments[0].offset or not reading.is_real(frame):
+        return False
+    values = [frame.f_locals.get(name) for name in reading.variables]
+    if frame.f_lasti < reading.arguments[-1].offset:
+        values += _taken(size, reading, frame)
+    return any(isinstance(value, Varying) and value.token is token for value in values)
 
-    `size` is what the present torch call returns.
+
+def reader_of_a_size(
+    frame: FrameType | None, entry: FrameType | None, size: Any, token: object
+) -> str | None:
+    """The name of a reader that a frame up to `entry` has given a padded size, if there is one.
+
+    `size` is what the present torch call returns. This runs at every call, so it is kept lean.
     """
-    for frame in frames:
-        if (known := _known.get(id(code := frame.f_code))) is None:
+    while frame is not entry and frame is not None:
+        try:
+            readings = _known[id(frame.f_code)][1]
+        except KeyError:
             if len(_known) > _MOST_KNOWN:
                 _known.clear()
-            known = _known[id(code)] = (code, _readings(code))
-        for reading in known[1]:
-            if frame.f_lasti < reading.arguments[0].offset or not reading.is_real(frame):
-                continue
-            values = [frame.f_locals.get(name) for name in reading.variables]
-            if frame.f_lasti < reading.arguments[-1].offset:
-                values += _taken(size, reading, frame)
-            if any(isinstance(value, Varying) and value.token is token for value in values):
+            readings = _readings(frame.f_code)
+            _known[id(frame.f_code)] = (frame.f_code, readings)
+        for reading in readings:
+            if _is_given_a_size(reading, frame, size, token):
                 return reading.name
+        frame = frame.f_back
     return None

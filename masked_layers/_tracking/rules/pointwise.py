@@ -1,6 +1,5 @@
 """Functions that treat each entry by itself."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from ..._core.runtime import base_of
 from ..._core.transfers import send
 from ..call import Call, fill, from_right, is_sure
 from ..layout import Layout, UnsureError
-from ..registry import rule, taking_sizes
+from ..registry import entry_by_entry, rule, taking_sizes
 from ..sizes import plain
-from ..skipping import activate_included_rows
 
 
 def _with_in_place(names: str) -> str:
@@ -47,11 +45,6 @@ def _operands(call: Call) -> list[Any]:
     return [*call.args, *call.kwargs.values()]
 
 
-def _with(call: Call, operands: Sequence[Any]) -> Any:
-    count = len(call.args)
-    return call.function(*operands[:count], **dict(zip(call.kwargs, operands[count:], strict=True)))
-
-
 def _unary(f: Any, x: Tensor) -> Tensor:
     return f(x.detach().clone() if f.__name__.endswith("_") else x)
 
@@ -72,6 +65,7 @@ def _binary(f: Any, x: Tensor) -> Tensor:
 @rule("Tensor.copy_", lambda f, x: f(torch.zeros_like(x), x.mean(2, True)))
 @rule("Tensor.fill_", lambda f, x: f(x.clone(), x.shape[2]))
 @taking_sizes
+@entry_by_entry
 def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
     operands = _operands(call)
     tensors = [x for x in operands if isinstance(x, Tensor)]
@@ -88,8 +82,7 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
         return call.give(_with_own_numbers(call, operands, tensors, layout), layout)
     if is_steep and layout.padded() and layout.batch():
         return call.give(_on_harmless_padding(call, operands), layout)
-    skipped = activate_included_rows(call, call.args[0]) if call.args else None
-    return call.give(call.run() if skipped is None else skipped, layout)
+    return call.give(call.run(), layout)
 
 
 @rule(_with_in_place(_STEEP), lambda f, x: _unary(f, (x * x + 0.1).clamp_max(0.9)).nan_to_num())
@@ -97,6 +90,7 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
 @rule(_with_in_place(_STEEP_BINARY), _binary)
 @rule(_with_in_place("addcdiv"), lambda f, x: f(x.clone(), x.mean(2, True), x.exp()))
 @taking_sizes
+@entry_by_entry
 def steep(call: Call, *_: Any, **__: Any) -> Any:
     """What is not finite in the padding would reach the gradient of any later parameter."""
     is_training = call.tracker.is_training or torch.is_grad_enabled()
@@ -154,7 +148,7 @@ def _on_harmless_padding(call: Call, operands: list[Any]) -> Tensor:
             x.masked_fill_(~send(kept, x.device), value)
         else:
             operands[number] = fill(x, kept, value)
-    return _with(call, operands)
+    return call.run_with(operands)
 
 
 def _with_own_numbers(
@@ -162,7 +156,7 @@ def _with_own_numbers(
 ) -> Tensor:
     """Each sample gets its own value of a size, or of a scalar that was reduced over the batch."""
     shape, like = torch.broadcast_shapes(*[x.shape for x in tensors]), tensors[0]
-    wanted = like.dtype if is_in_place(call) else _with(call, [*map(plain, operands)]).dtype
+    wanted = like.dtype if is_in_place(call) else call.run_with([*map(plain, operands)]).dtype
     for number, operand in enumerate(operands):
         if isinstance(operand, Tensor) and (each := call.layout(operand).each) is not None:
             rows = layout.spread(range(len(each)), shape)
@@ -178,7 +172,7 @@ def _with_own_numbers(
     if call.name.startswith(("clamp", "clip")):  # which take no number beside a tensor
         operands = [like.new_tensor(n) if isinstance(n, (int, float)) else n for n in operands]
     try:
-        return _with(call, operands).to(wanted)
+        return call.run_with(operands).to(wanted)
     except TypeError:
         raise UnsureError("it takes a padded size where it takes no tensor") from None
 
@@ -200,7 +194,7 @@ def _of_scalars(call: Call, operands: list[Any]) -> Any:
             each.append(send(torch.tensor(call.each(operand), device="cpu"), _device(operands)))
         else:
             each.append(operand)
-    own = _with(call, each)
+    own = call.run_with(each)
     result = call.run()
     return call.give(result, Layout(is_pooled=True, each=own.to(result.dtype)))
 
