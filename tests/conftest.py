@@ -1,3 +1,4 @@
+import gc
 import random
 from collections import Counter, defaultdict
 from contextlib import contextmanager, nullcontext
@@ -31,6 +32,11 @@ def pytest_collection_modifyitems(config, items):
     kept = {item for name, own in cases.items() for item in _sample(own, random.Random(name))}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would walk all the imported packages and test cases."""
+    gc.freeze()
 
 
 def _sample(cases, rng):

@@ -151,7 +151,9 @@ def test_overflows_only_if_the_true_value_does(dtype, backend):
 
 
 @pytest.mark.parametrize(
-    "transform", [lambda f: f, torch.vmap, torch.compile], ids=["eager", "vmap", "compiled"]
+    "transform",
+    [lambda f: f, torch.vmap, pytest.param(torch.compile, marks=pytest.mark.full)],
+    ids=["eager", "vmap", "compiled"],
 )
 @pytest.mark.parametrize("shape", [(2**22,), (2**18, 16)], ids=["entries", "rows"])
 def test_no_drift_over_millions_of_entries(shape, transform):

@@ -83,6 +83,7 @@ def test_every_config_runs_the_study(config, tmp_path):
     assert (tmp_path / "new" / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.full
 def test_a_missing_file_gets_a_message_and_no_traceback(tmp_path):
     done = run_tagger("configs/protein.yaml", "--data.path", tmp_path / "absent.zip")
     assert done.returncode == 1

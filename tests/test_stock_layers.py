@@ -311,6 +311,7 @@ def test_it_compiles_whole_and_once(part):
 
 
 @DEPTHS
+@pytest.mark.xdist_group("onnx")
 def test_it_exports_to_onnx_and_runs_on_the_meta_device(part):
     layers = encoder()[part]
     block = ml.MaskedSequential(*layers).eval()

@@ -108,7 +108,8 @@ class Apart:
         shape = [max(own) for own in zip(*(part.shape for part in parts), strict=True)]
         if len(sizes) == len(shape):
             shape = [own if a == axis else max(own, sizes[a]) for a, own in enumerate(shape)]
-        factors, inner = [], shape[axis]
+        factors: list[Factor] = []
+        inner = shape[axis]
         for a, size in enumerate(shape):
             if any(part.shape[a] != size for part in parts):
                 each = [0] * self._tracker.count

@@ -138,8 +138,8 @@ struct PlainRunSums {
   }
 
   static void run(const Job& job) {
-    const int64_t size = job.plan.kept.last().size;
-    parallel_for(job.plan.kept.size / size * divide_up(size, kSlices), job.threads,
+    const int64_t slices = job.plan.kept.last().size;
+    parallel_for(job.plan.kept.size / slices * divide_up(slices, kSlices), job.threads,
                  [&](int64_t begin, int64_t end) { add_tiles(job, begin, end); });
   }
 };
