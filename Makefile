@@ -3,6 +3,8 @@ DEVICE ?= cpu
 CONFIG ?= configs/text.yaml
 EXAMPLE ?= $(if $(filter configs/structure.yaml,$(CONFIG)),structure,tagger)
 RUN := .venv/bin/python -m
+# Compiling every module of every package would double the time. Python compiles those it imports.
+INSTALL := $(RUN) pip install --quiet --no-compile
 # One thread for each worker, or the workers and the ranks that they start fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) pytest -q -n auto --maxprocesses 8
 ON_ANY_DEVICE := $(patsubst %,tests/test_%.py,rules torch_stack core statistics random_tensors triton)
@@ -13,7 +15,8 @@ STRICT = -std=c++17 -Wall -Wextra -Werror -DML_MODULE_INIT=PyInit_checked $(HEAD
 TARGETS := $(if $(filter x86_64,$(shell uname -m)),-march=skylake-avx512 -march=haswell) -O0
 ON_KERNELS := $(patsubst %,tests/test_%.py,kernels memory_safety random_tensors same_bits)
 
-.PHONY: demo test test-full test-triton test-aarch64 gpu-check test-hub sanitize wheel lint bench
+.PHONY: demo test test-full test-triton test-aarch64 gpu-check test-hub sanitize wheel bench
+.PHONY: lint lint-python lint-native
 
 demo: .venv/examples.installed .venv/kernels.built
 	$(RUN) examples.$(EXAMPLE) $(if $(filter finetune,$(EXAMPLE)),,--config $(CONFIG)) $(ARGS)
@@ -59,9 +62,14 @@ wheel: .venv/dev.installed
 	MASKED_LAYERS_ALL_KERNELS=1 $(RUN) build $(ARGS)
 
 lint: .venv/examples.installed .venv/dev.installed
+	$(MAKE) -j2 --output-sync lint-python lint-native
+
+lint-python:
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
+
+lint-native:
 	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
 	mkdir -p build && printf '#include "../%s"  // NOLINT\n' $(filter %.cpp,$(NATIVE)) >build/native.cpp
 	printf '%s\n' $(TARGETS) | xargs -P 2 -I {} .venv/bin/clang-tidy --quiet build/native.cpp -- $(STRICT) {}
@@ -74,11 +82,11 @@ bench: .venv/examples.installed .venv/dev.installed .venv/kernels.built
 # torch goes in first, so that no other package picks its version.
 .venv/torch.installed:
 	$(PYTHON) -m venv .venv
-	$(RUN) pip install --quiet torch==2.13.0
+	$(INSTALL) torch==2.13.0
 	touch $@
 
 .venv/%.installed: pyproject.toml .venv/torch.installed
-	MASKED_LAYERS_SKIP_KERNELS=1 $(RUN) pip install --quiet --editable ".[$*]"
+	MASKED_LAYERS_SKIP_KERNELS=1 $(INSTALL) --editable ".[$*]"
 	touch $@
 
 # The old modules go first: after a failed build they would run in place of the new code.

@@ -12,6 +12,7 @@ from masked_layers._kernels.cpu import library
 from masked_layers._kernels.triton import launch, plan
 
 KERNELS = [name for name in library.instruction_sets() if name in library.built()]
+INTERPRETED_CASES = 8  # of each test. One takes half a second in Triton's interpreter.
 WITHOUT_TRITON = ("Edge", "Norm", "Product", "RunningSum", "Hold", "LocateTop")
 
 
@@ -40,7 +41,8 @@ def pytest_collection_finish():
 
 
 def _sample(cases, rng):
-    if len(cases) == 1 or cases[0].get_closest_marker("every_case"):
+    is_central, is_interpreted = cases[0].get_closest_marker("every_case"), launch.is_interpreted()
+    if len(cases) == 1 or (is_central and not is_interpreted):
         return cases
     seen, sample = set(), []
     for case in rng.sample(cases, len(cases)):
@@ -48,6 +50,8 @@ def _sample(cases, rng):
         if not values <= seen:
             seen |= values
             sample.append(case)
+    if is_interpreted and not is_central:
+        sample = sample[:INTERPRETED_CASES]
     slow = cases[0].get_closest_marker("slow")
     return sample[: slow.kwargs["cases"]] if slow else sample
 

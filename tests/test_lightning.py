@@ -263,6 +263,7 @@ def test_a_step_that_returns_none_is_not_counted():
         assert distance(fit(Exact(drop)), fit(Exact(), emptied)) < 1e-10
 
 
+@pytest.mark.full
 def test_a_compiled_module():
     module = Exact()
     build_trainer().fit(torch.compile(module, backend="aot_eager"), loader(batches_of(0)))

@@ -103,9 +103,7 @@ class Tracker(TorchFunctionMode):
         self._in_order = Samples(tuple(range(self.count)))
         self.is_training = torch.is_grad_enabled()
         self.is_sure = True  # so far in this pass
-        self.unseen: tuple[str, Place] | None = (
-            None  # a padded size that Python has read, and where
-        )
+        self.unseen: tuple[str, Place] | None = None  # what has read a padded size, and where
         self._entry: FrameType | None = None
 
     def layout(self, tensor: Any) -> Layout:
