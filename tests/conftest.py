@@ -12,7 +12,7 @@ from masked_layers._kernels.cpu import library
 from masked_layers._kernels.triton import launch, plan
 
 KERNELS = [name for name in library.instruction_sets() if name in library.built()]
-INTERPRETED_CASES = 8  # of each test. One takes half a second in Triton's interpreter.
+INTERPRETED_CASES = 4  # of each test. One takes about a second in Triton's interpreter.
 WITHOUT_TRITON = ("Edge", "Norm", "Product", "RunningSum", "Hold", "LocateTop")
 
 
@@ -38,6 +38,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Or each full collection of garbage would walk all the imported packages and test cases."""
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def _sample(cases, rng):

@@ -87,6 +87,7 @@ def run_every_kernel(x, mask, dim, weights):
     ],
     ids=["float32", "bfloat16_split_and_huge", "float16_weighted", "float64_tiny"],
 )
+@pytest.mark.slow(cases=2)
 def test_every_kernel_compiles(dtype, shape, mask_shape, mask_dtype, dim, is_weighted, compiler):
     x, mask = torch.empty(shape, dtype=dtype), torch.empty(mask_shape, dtype=mask_dtype)
     run_every_kernel(x, mask, dim, torch.empty_like(mask, dtype=dtype) if is_weighted else None)
