@@ -3,8 +3,6 @@ DEVICE ?= cpu
 CONFIG ?= configs/text.yaml
 EXAMPLE ?= $(if $(filter configs/structure.yaml,$(CONFIG)),structure,tagger)
 RUN := .venv/bin/python -m
-# Compiling every module of every package would double the time. Python compiles those it imports.
-INSTALL := $(RUN) pip install --quiet --no-compile
 # One thread for each worker, or the workers and the ranks that they start fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) pytest -q -n auto --maxprocesses 8
 ON_ANY_DEVICE := $(patsubst %,tests/test_%.py,rules torch_stack core statistics random_tensors triton)
@@ -82,11 +80,11 @@ bench: .venv/examples.installed .venv/dev.installed .venv/kernels.built
 # torch goes in first, so that no other package picks its version.
 .venv/torch.installed:
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch==2.13.0
+	$(RUN) pip install --quiet torch==2.13.0
 	touch $@
 
 .venv/%.installed: pyproject.toml .venv/torch.installed
-	MASKED_LAYERS_SKIP_KERNELS=1 $(INSTALL) --editable ".[$*]"
+	MASKED_LAYERS_SKIP_KERNELS=1 $(RUN) pip install --quiet --editable ".[$*]"
 	touch $@
 
 # The old modules go first: after a failed build they would run in place of the new code.
