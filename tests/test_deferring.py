@@ -78,6 +78,8 @@ ROWWISE = {
 OTHERS = {
     "in_place": lambda _, h: F.relu(h.add_(0.1), inplace=True),
     "flag": lambda _, h: F.relu(h, True) + h,
+    "flag_and_alias": lambda _, h: (F.relu(h, inplace=True), h.mul_(2))[0],
+    "detached_and_written": lambda _, h: (h.detach().mul_(2), h)[1],
     "view": written_through_a_view,
     "alias": aliased,
     "comparison": lambda _, h: torch.where(h > 0, h, 0.1),
@@ -174,3 +176,23 @@ def test_gradients_of_the_hidden_states_that_a_model_returns():
         grads = torch.autograd.grad(y[0][mask].sin().sum(), y.hidden_states)
         results.append([grad[mask] for grad in grads])
     assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda h: h - h.mean(1, keepdim=True),
+        lambda h: h * h.sum(-1)[..., None],
+        lambda h: F.layer_norm(h.tanh(), h.shape[1:]),
+        lambda h: h + h.new_ones(1, 1, 4),
+        lambda h: h * h.amax(1)[:, None],
+        lambda h: h + torch.arange(h.shape[1])[:, None],
+    ],
+)
+@pytest.mark.every_case
+def test_calls_that_reach_beyond_a_row(run):
+    model, mask = Between(lambda _, h: run(h)), ml.lengths_to_mask([5, 2])
+    x = torch.randn(2, 5, 3)
+    wanted = model(x[1:, :2])
+    assert_close(ml.mask_model(model, skip_padding=True)(x, mask=mask)[1:, :2], wanted)
+    assert model.passes == 2  # the sample alone, and the batch at its first try

@@ -239,8 +239,8 @@ def test_an_encoder_with_channels_last_compiles_whole():
 @pytest.mark.parametrize("share", [0.7, 1])
 def test_the_chunked_loss_has_torchs_derivatives(options, share, monkeypatch):
     monkeypatch.setattr(chunks, "_LOGITS_IN_A_CHUNK", 1)
-    inputs = [torch.randn(shape).double().requires_grad_() for shape in ((3, 150, 4), (7, 4), (7,))]
-    labels = torch.randint(7, (3, 150)).where(torch.rand(3, 150) < share, -100)
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in ((3, 300, 4), (7, 4), (7,))]
+    labels = torch.randint(7, (3, 300)).where(torch.rand(3, 300) < share, -100)
     ours = {"class_weight" if name == "weight" else name: value for name, value in options.items()}
     found = ml.masked_linear_cross_entropy(*inputs[:2], labels, bias=inputs[2], **ours)
     wanted = F.cross_entropy(F.linear(*inputs).flatten(0, 1), labels.flatten(), **options)

@@ -106,6 +106,7 @@ SINGULAR_AT_ZERO = {
     "divided_in_place": lambda x, _: x.clone().div_(x.abs().sum(-1, True)),
     "without_gradients": torch.no_grad()(lambda x, _: x.square().rsqrt()),
     "remainder": lambda x, _: 3 % x,
+    "root_as_a_power": lambda x, layer: (layer(x) * x).square() ** 0.25,
     "negative_power": lambda x, _: x**-1,
     "root_in_a_function": lambda x, layer: Root.apply(1 - layer(x).square().neg().exp()),
     "root_in_place": lambda x, layer: (layer(x) * x).square().sqrt_(),

@@ -183,7 +183,7 @@ def masked_linear_cross_entropy(
             and has_values(rows)
             and has_values(mask)
             and is_eager_in_reverse_mode()
-            and target.numel() > rows_in_a_chunk(len(weight))
+            and target.numel() > 2 * rows_in_a_chunk(len(weight))  # two chunks would save nothing
         ):
             flat = score_in_chunks(of_included, rows.flatten(0, -2), weight, bias, target.flatten())
             return flat.view(target.shape)
