@@ -161,3 +161,12 @@ def test_sequences_without_holes_run_as_views(kind, bias_shape, is_causal, side,
     options = {"bias": bias, "segments": segments, "is_causal": is_causal}
     results = [run(*inputs, mask, key_mask, **options) for run in (ml.masked_attention, alone)]
     assert_close(*[(y, torch.autograd.grad(y.sin().sum(), inputs)) for y in results])
+
+
+def test_a_sequence_with_a_hole_is_gathered(monkeypatch):
+    monkeypatch.setattr(costs, "_ON_CPU", costs.Costs(0, 1, None))
+    monkeypatch.setattr(attention, "_dense", None)
+    x, mask = torch.randn(2, 2, 5, 3), torch.tensor([[1, 0, 1, 1, 0], [1, 1, 0, 0, 0]]).bool()
+    assert_close(
+        ml.masked_attention(x, x, x, mask), alone(x, x, x, mask, mask, None, None, is_causal=False)
+    )

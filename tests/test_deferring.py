@@ -78,7 +78,7 @@ ROWWISE = {
 OTHERS = {
     "in_place": lambda _, h: F.relu(h.add_(0.1), inplace=True),
     "flag": lambda _, h: F.relu(h, True) + h,
-    "flag_and_alias": lambda _, h: (F.relu(h, inplace=True), h.mul_(2))[0],
+    "flag_and_alias": lambda _, h: (F.leaky_relu(h, inplace=True), h[..., :])[1],
     "detached_and_written": lambda _, h: (h.detach().mul_(2), h)[1],
     "view": written_through_a_view,
     "alias": aliased,

@@ -36,12 +36,20 @@ def in_an_inner_module(x):
     return x
 
 
+def doubling(x):
+    length = x.shape[2]
+    for _ in range(length.bit_length()):
+        x = x.sin()
+    return x
+
+
 def mean_over_time(x):
     return x.mean(2)
 
 
 READERS = {
     "range": repeating,
+    "bit_length": doubling,
     "log": lambda x: x * math.log(x.shape[2]),
     "log_of_size": lambda x: x * math.log10(x.size(-1) + 1),
     "imported_log2": with_a_late_logarithm,
@@ -91,12 +99,12 @@ def test_a_question_about_the_values_leaves_the_padding_out():
 class Root(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.save_for_backward(y := x.sqrt())
-        return y
+        ctx.save_for_backward(x)
+        return x.sqrt()
 
     @staticmethod
     def backward(ctx, grad):
-        return grad / 2 / ctx.saved_tensors[0].clamp_min(1e-9)
+        return grad / 2 / ctx.saved_tensors[0].sqrt()
 
 
 SINGULAR_AT_ZERO = {
@@ -108,7 +116,9 @@ SINGULAR_AT_ZERO = {
     "remainder": lambda x, _: 3 % x,
     "root_as_a_power": lambda x, layer: (layer(x) * x).square() ** 0.25,
     "negative_power": lambda x, _: x**-1,
-    "root_in_a_function": lambda x, layer: Root.apply(1 - layer(x).square().neg().exp()),
+    "root_in_a_function": lambda x, layer: Root.apply(
+        (1 - layer(x).square().neg().exp()) * layer.bias.square()
+    ),
     "root_in_place": lambda x, layer: (layer(x) * x).square().sqrt_(),
     "overflow": lambda x, layer: (layer(x) + 1e4 * (x == 0)).exp(),
 }

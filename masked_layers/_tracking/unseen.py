@@ -57,7 +57,7 @@ def _variables(arguments: Sequence[dis.Instruction]) -> list[str]:
     for step, after in pairwise(arguments):
         if step.opname.startswith(_VARIABLES):
             names += step.argval if isinstance(step.argval, tuple) else [step.argval]
-            if after.opname in _ATTRIBUTES:
+            if after.opname in _ATTRIBUTES and after.argval != "bit_length":
                 names.pop()
     return names
 
