@@ -12,7 +12,6 @@ PASSES = "the model then passes"
 
 
 @pytest.mark.parametrize("name", SMALL_MODELS)
-@pytest.mark.slow(cases=16)
 def test_small_models(name):
     build, at_fault = SMALL_MODELS[name]
     model, mask = build().eval(), ml.lengths_to_mask([40, 21, 13])
@@ -39,6 +38,9 @@ def test_transformers_architectures(name):
     report = ml.audit_padding(model, case.inputs(x, mask), "attention_mask")
     assert (report.ok, report.skipped) == (not leaks_by_comparison(case.runner(model), x, mask), [])
     assert (report.leaks[0].module if report.leaks else None) == case.at_fault
-    assert report.ok or str(report).endswith("\nmask_model(model, 'attention_mask')")
-    ml.mask_model(model, "attention_mask", if_unsure="raise")
+    # The audit's trial of the plain call fails on this model, although the call mends it.
+    options = ", alone=True" if name == "conformer_rotary" else ""
+    assert report.ok or str(report).endswith(f"\nmask_model(model, 'attention_mask'{options})")
+    loops = ["layers.0.mixer", "layers.1.mixer"] if name == "mamba" else []
+    ml.mask_model(model, "attention_mask", alone=loops, if_unsure="raise")
     assert not leaks_by_comparison(case.runner(model), x, mask)

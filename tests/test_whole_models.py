@@ -107,3 +107,11 @@ def test_generating_with_a_cache_gives_the_stock_tokens(skip_padding):
     ml.mask_model(model, "attention_mask", skip_padding=skip_padding)
     with pytest.warns(UserWarning, match="as it does with a cache"):
         assert torch.equal(model.generate(**given), wanted)
+
+
+def test_samples_that_run_alone_do_not_share_a_cache():
+    case = models.text("LlamaModel", use_cache=True)
+    model, (x, mask) = case.model(), case.batch()
+    wanted = case.alone(model, x, mask)
+    ml.mask_model(model, case.mask, alone=["layers.0.self_attn"], if_unsure="raise")
+    assert is_as_alone(case.run(model, x, mask), wanted, model)

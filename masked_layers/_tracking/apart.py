@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from .tracker import Tracker
 
 
-def mapped(function: Callable[[Any], Any], value: Any, depth: int = 2) -> Any:
-    """Apply `function` to each tensor and number, also within objects such as a key-value cache."""
+def mapped(function: Callable[[Any], Any], value: Any, depth: int = 2, copies: bool = False) -> Any:
+    """Apply `function` to each tensor and number, also within objects such as a key-value cache.
+
+    Such an object is copied if something in it changes, and with `copies` in any case.
+    """
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, (Tensor, int, float)):
@@ -27,9 +30,9 @@ def mapped(function: Callable[[Any], Any], value: Any, depth: int = 2) -> Any:
         if isinstance(leaf, slice):
             return slice(*map(visit, (leaf.start, leaf.stop, leaf.step)))
         if depth and holds_state(leaf):
-            inside = mapped(function, vars(leaf), depth - 1)
+            inside = mapped(function, vars(leaf), depth - 1, copies)
             pairs = zip(pytree.tree_leaves(inside), pytree.tree_leaves(vars(leaf)), strict=False)
-            if any(new is not old for new, old in pairs):
+            if copies or any(new is not old for new, old in pairs):
                 vars(leaf := copy.copy(leaf)).update(inside)
         return leaf
 
@@ -94,7 +97,8 @@ class Apart:
                 return layout.each[sample]
             return _cut(value, layout, sample, [row] * copies, is_cropped)
 
-        return mapped(own, self._arguments)
+        # Or one sample would find in a cache what the sample before it has left there.
+        return mapped(own, self._arguments, copies=True)
 
     def join(self, parts: Sequence[Tensor], axis: int | None, sizes: Sequence[int]) -> Tensor:
         """One padded batch. Without an `axis` for the samples, a first one is added."""

@@ -28,7 +28,14 @@ def run_layer(
     padding = Padding("mask", mask, "included")
     if padding.is_absent():
         y = run(x)
-        return y, with_rank(mask.flatten(1).any(1), y.ndim) if isinstance(y, Tensor) else None
+        if not isinstance(y, Tensor):
+            return y, None
+        new = with_rank(mask.flatten(1).any(1), y.ndim)
+        if y.ndim == mask.ndim:  # it keeps the axes that it had, as it does with padding
+            new = new.expand(
+                -1, *[n if m > 1 else 1 for n, m in zip(y.shape, mask.shape, strict=True)][1:]
+            )
+        return y, new
     own = Pass(layer, lambda given: run(given["x"]), {"x": x, "mask": mask}, padding, Settings())
     y = own.result()
     if not isinstance(y, Tensor) or (layout := own.layouts[0]).lost_in is not None:

@@ -127,6 +127,8 @@ class Lab:
         if not call.path or all(errors.values()):
             return False
         with suppress(Exception):
+            if not all(base.recording.tensors[k].is_floating_point() for k in errors if errors[k]):
+                return False  # a mask or a length cannot be spoiled with NaN
             root = self.trace(base.inputs(), _Spoiler({key for key in errors if errors[key]}))
             return all(
                 torch.equal(y, base.recording.tensors[key]) for key, y in root.outputs.items()
