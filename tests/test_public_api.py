@@ -112,3 +112,13 @@ def test_whole_pickles_of_the_second_release_load_and_compute_the_same():
     assert len(stored) == 3
     for model, inputs, result in stored:
         assert_close(model(**inputs), result)
+
+
+def test_whole_pickles_of_the_third_release_load_and_compute_the_same():
+    """The file holds models under mask_model with each of its options, and a sampler."""
+    stored = torch.load(HERE / "pickles_v3.pt", weights_only=False)
+    assert len(stored["models"]) == 6
+    for model, inputs, result in stored["models"]:
+        assert_close(model(**inputs), result)
+    sampler, batches = stored["sampler"]
+    assert list(sampler) == batches
