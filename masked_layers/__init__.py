@@ -17,6 +17,7 @@ from ._functional.scans import fill_forward, masked_cumsum
 from ._functional.segments import masked_segment_pool
 from ._functional.softmax import masked_log_softmax, masked_logsumexp, masked_softmax
 from ._functional.statistics import masked_center, masked_standardize, masked_std, masked_var
+from ._graph.vmap import masked_vmap
 from ._kernels.config import show_config, use_kernels
 from ._losses.averaging import GradientAverager
 from ._losses.counted import counted_windows, window_scales
@@ -89,6 +90,7 @@ __all__ = [
     "masked_sum",
     "masked_topk",
     "masked_var",
+    "masked_vmap",
     "pad_sequences",
     "pair_mask",
     "repad",

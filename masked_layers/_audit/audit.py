@@ -14,7 +14,7 @@ from .batch import Batch, PaddedAxes
 from .probes import run_probes
 from .remedy import Trials
 from .report import PaddingReport
-from .state import State
+from .._samples.state import State
 
 
 def audit_padding(

@@ -7,7 +7,7 @@ from typing import Literal
 from .._tracking.inputs import MaskMeans
 from .._tracking.model import mask_model
 from .report import PaddingReport
-from .state import State
+from .._samples.state import State
 
 Alone = list[str] | Literal[True]
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._core.runtime import pytree
 from .._stock.sequential import masked_by_rule
 from .._tracking.tracker import watched_by
-from .state import State
+from .._samples.state import State
 
 
 def find_tensors(value: Any, path: str = "") -> dict[str, Tensor]:

@@ -141,6 +141,23 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return nullcontext()
 
 
+def scan(step: Callable[..., Any], state: Any, inputs: Sequence[Tensor]) -> tuple[Any, Tensor]:
+    """`state, y = step(state, row)` along the first axis. A graph of it serves every length."""
+    if is_compiling():
+        return _scan(step, state, inputs)
+    outputs = []
+    for row in zip(*[x.unbind() for x in inputs], strict=True):
+        state, y = step(state, row)
+        outputs.append(y)
+    return state, torch.stack(outputs)
+
+
+def _scan(step: Callable[..., Any], state: Any, inputs: Sequence[Tensor]) -> Any:
+    from torch._higher_order_ops.scan import scan
+
+    return scan(step, state, inputs)
+
+
 def version_of(tensor: Tensor) -> int:
     """A number that every change in place raises."""
     return tensor._version

@@ -5,7 +5,7 @@ from tqdm.auto import tqdm
 
 from ..batch import Batch, Sample
 from ..report import PaddingReport
-from ..state import State
+from ..._samples.state import State
 from . import amount, batch, content, gradient, nan, segments, training
 from .lab import Lab, Subject
 

@@ -15,7 +15,7 @@ from ..blame import blame
 from ..compare import Comparison, Constants, Recording, Shapes
 from ..lengths import find_overclaims
 from ..report import Findings
-from ..state import State
+from ..._samples.state import State
 from ..trace import Call, Key, Observer, trace
 
 Inputs = dict[str, Any]

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ..batch import Sample
 from ..compare import Shapes
-from ..state import Randomness
+from ..._samples.state import Randomness
 from ..trace import Call, Observer
 from .lab import Lab, Subject
 

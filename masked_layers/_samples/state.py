@@ -21,7 +21,7 @@ def _package(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
 
-def _held_by(model: nn.Module) -> list[Any]:
+def held_by(model: nn.Module) -> list[Any]:
     """What the modules' attributes lead to, through containers and the model's own classes."""
     packages = {_package(module) for module in model.modules()} - {"torch"}
     found: dict[int, Any] = {}
@@ -51,7 +51,7 @@ class Randomness:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         numpy = sys.modules.get("numpy.random")  # only if somebody has imported it
         self._accessors: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = []
-        for source in (torch.default_generator, random, *[numpy] * bool(numpy), *_held_by(model)):
+        for source in (torch.default_generator, random, *[numpy] * bool(numpy), *held_by(model)):
             if source is random or isinstance(source, random.Random):
                 self._accessors.append((source.getstate, source.setstate))
             elif isinstance(source, torch.Generator) or (
@@ -109,8 +109,9 @@ def _put_back(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
 class State:
     """A model's state. It keeps one copy of each tensor for as long as it lives."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, with_parameters: bool = True) -> None:
         self.model, self.randomness = model, Randomness(model, device)
+        self._kinds = PLAIN_TYPES if with_parameters else (Tensor,)
         self._copies: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     @contextmanager
@@ -118,7 +119,7 @@ class State:
         """Put back whatever the block changes in the model, apart from its generators."""
         numpy = sys.modules.get("numpy")
         with ExitStack() as undo:
-            for value in _held_by(self.model):
+            for value in held_by(self.model):
                 if isinstance(value, dict):
                     undo.callback(_refill, value, dict(value))
                 elif isinstance(value, (list, set, deque)):
@@ -127,7 +128,7 @@ class State:
                     undo.callback(setattr, value, "training", value.training)
                 elif numpy and isinstance(value, numpy.ndarray) and value.flags.writeable:
                     undo.callback(numpy.copyto, value, value.copy())
-                elif type(value) in PLAIN_TYPES and _is_dense(value):
+                elif type(value) in self._kinds and _is_dense(value):
                     if id(value) not in self._copies:
                         self._copies[id(value)] = value, value.data, value.detach().clone()
                     undo.callback(_put_back, *self._copies[id(value)])

@@ -1,0 +1,145 @@
+"""torch's private names for recording a model's ATen calls. The rest are in `runtime.py`."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Operator = torch._ops.OpOverload
+paused = _disable_current_modes
+without_torch_function = torch._C._disabled_torch_function_impl
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:  # or the first use would import the compiler
+        return False
+
+
+def schema_of(op: Operator) -> Any:
+    return op._schema
+
+
+def name_of(op: Operator) -> str:
+    return op.overloadpacket.__name__
+
+
+def overloads(name: str) -> list[Operator]:
+    """Of an ATen operator, as "sum" or "sum.default". None if this torch lacks it."""
+    packet_name, _, wanted = name.partition(".")
+    packet = getattr(torch.ops.aten, packet_name, None)
+    names = [] if packet is None else packet.overloads()
+    return [getattr(packet, own) for own in names if wanted in ("", own)]
+
+
+def bound(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by its name, in the schema's order."""
+    return {
+        own.name: args[number] if number < len(args) else kwargs.get(own.name, own.default_value)
+        for number, own in enumerate(op._schema.arguments)
+    }
+
+
+def unbound(op: Operator, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `bound`, without the keywords that have their default."""
+    declared = op._schema.arguments
+    keywords = {
+        own.name: arguments[own.name]
+        for own in declared
+        if own.kwarg_only and arguments[own.name] is not own.default_value
+    }
+    return [arguments[own.name] for own in declared if not own.kwarg_only], keywords
+
+
+def written_by(op: Operator) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+@functools.cache
+def out_of_place(op: Operator) -> Operator | None:
+    """The operator that returns what `op` writes into its first argument, or into `out`."""
+
+    def form(own: Operator) -> list[str]:
+        return [str(a.type) for a in own._schema.arguments if not a.is_out]
+
+    name = name_of(op)
+    name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    return next((o for o in overloads(name) if form(o) == form(op) and not written_by(o)), None)
+
+
+def binding_of(op: Operator) -> Callable[..., Any]:
+    """torch's Python function of that name, which starts in a third of the operator's time."""
+    name = name_of(op)
+    for space in (torch._C._VariableFunctions, torch._C._nn) if op.namespace == "aten" else ():
+        if hasattr(space, name):
+            return getattr(space, name)
+    return op
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether torch defines it by other operators only."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def run_composite(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's own definitions of other operators by the core ones."""
+    from torch._decomp import _core_aten_decompositions_post_autograd
+
+    return _core_aten_decompositions_post_autograd()
+
+
+def hollow(kind: type[Tensor], shape: Sequence[Any], like: Tensor) -> Any:
+    """A tensor of a subclass with no memory, whose mode is asked for its strides."""
+    return Tensor._make_wrapper_subclass(
+        kind,
+        shape,
+        strides=[0] * len(shape),
+        dtype=like.dtype,
+        device=like.device,
+        dispatch_sizes_strides_policy="strides",
+        storage_size=0,
+    )
+
+
+def reshape_hollow(x: Tensor, like: Tensor) -> None:
+    """Give `x` the shape of another, as `unsqueeze_` does."""
+    with paused(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        x.data = hollow(type(x), like.shape, like)
+
+
+def is_in_autograd_function() -> bool:
+    """Only the forward of a `torch.autograd.Function` turns both modes of derivatives off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def autocast_state(device: torch.device) -> torch.dtype | None:
+    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    shared = torch.nn.modules.module
+    return [shared._global_forward_hooks, shared._global_forward_pre_hooks]
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """A dispatch mode sees composite operators whole, and libraries take their paths for export."""
+    with ExitStack() as undo:
+        undo.enter_context(torch._C._AutoDispatchBelowAutograd())
+        views = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+        undo.enter_context(torch._C._ExcludeDispatchKeyGuard(views))
+        undo.callback(setattr, torch.compiler, "is_compiling", torch.compiler.is_compiling)
+        thread, before = threading.get_ident(), torch.compiler.is_compiling
+        torch.compiler.is_compiling = lambda: threading.get_ident() == thread or before()
+        yield

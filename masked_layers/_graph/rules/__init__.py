@@ -1,0 +1,11 @@
+"""The batching rules, by family. Each is written once, and autograd derives its gradient."""
+
+from ..._core.tracing import Operator
+from ..registry import RULES, Rule
+from . import along, attention, indexing, norms, pointwise, products, recurrent, shapes, windows
+
+__all__ = ["along", "attention", "indexing", "norms", "products", "recurrent", "shapes", "windows"]
+
+
+def rule_for(op: Operator) -> Rule | None:
+    return pointwise.POINTWISE if pointwise.is_pointwise(op) else RULES.get(op)

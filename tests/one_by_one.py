@@ -1,0 +1,84 @@
+"""The oracle for masked_vmap: a plain loop over the samples, each without its padding."""
+
+import logging
+from contextlib import contextmanager
+
+import torch
+from torch.testing import assert_close
+from torch.utils import _pytree as pytree
+
+from masked_layers._graph import runner
+
+from .alone import boxes
+
+
+def pad(samples, axes, side="right", more=2, garbage=None):
+    """A batch of samples `[1, *]`, and its mask over these axes."""
+    lengths = [[x.shape[axis] for axis in axes] for x in samples]
+    widths = [max(own) + more for own in zip(*lengths, strict=True)]
+    like, shape = samples[0], list(samples[0].shape[1:])
+    for axis, width in zip(axes, widths, strict=True):
+        shape[axis - 1] = width
+    if garbage is None:
+        garbage = torch.nan if like.is_floating_point() else True if like.dtype == torch.bool else 99
+    batch = like.new_full((len(samples), *shape), garbage)
+    mask = torch.zeros(len(samples), *widths, dtype=torch.bool)
+    for row, (x, box) in enumerate(zip(samples, boxes(lengths, widths, side), strict=True)):
+        own = dict(zip(axes, box, strict=True))
+        batch[(row, *[own.get(axis, slice(None)) for axis in range(1, x.ndim)])] = x[0]
+        mask[(row, *box)] = True
+    return batch, mask
+
+
+def assert_matches(result, wanted, sources=(), rtol=1e-7, atol=1e-8, is_clean=True):
+    """`wanted` has what the model gave each sample, or None for an empty one."""
+    found, expected = [], []
+    ys, masks = (pytree.tree_leaves(part) for part in result)
+    for number, (y, mask) in enumerate(zip(ys, masks, strict=True)):
+        if y is None:
+            continue
+        assert mask.dtype == torch.bool
+        mask = mask.expand_as(y)
+        assert not is_clean or not y[~mask].any()
+        for row, outputs in enumerate(wanted):
+            if outputs is None:
+                assert not mask[row].any()
+                continue
+            own = pytree.tree_leaves(outputs)[number]
+            assert_close(y[row][mask[row]], own.flatten(), rtol=rtol, atol=atol, equal_nan=True)
+            extents = [int(mask[row].movedim(a, 0).reshape(n, -1).any(1).sum()) for a, n in enumerate(y.shape[1:]) if own.numel()]
+            assert [n for n in extents if n != 1] == [n for n in own.shape if n != 1 and own.numel()]
+            if own.requires_grad:
+                found.append(y[row][mask[row]])
+                expected.append(own.flatten())
+    if found and sources:
+        slopes = [torch.randn_like(own) for own in found]
+        options = {"retain_graph": True, "materialize_grads": True}
+        grads = [torch.autograd.grad(side, sources, slopes, **options) for side in (found, expected)]
+        if all(grad.isfinite().all() for grad in grads[1]):
+            assert_close(*grads, rtol=10 * rtol, atol=10 * atol)
+
+
+@contextmanager
+def routes():
+    """Counts the graphs that are captured, and the samples that run in the loop."""
+    counts = {"graphs": 0, "looped": 0}
+
+    class Counter(logging.Handler):
+        def emit(self, record):
+            counts["graphs"] += "captured a graph" in record.getMessage()
+
+    def run_one(*args):
+        counts["looped"] += 1
+        return stock(*args)
+
+    logger, handler, stock = logging.getLogger("masked_layers"), Counter(), runner.run_one
+    level, runner.run_one = logger.level, run_one
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield counts
+    finally:
+        runner.run_one = stock
+        logger.removeHandler(handler)
+        logger.setLevel(level)
