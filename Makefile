@@ -17,7 +17,7 @@ ON_KERNELS := $(patsubst %,tests/test_%.py,kernels memory_safety random_tensors 
 .PHONY: lint lint-python lint-native
 
 demo: .venv/examples.installed .venv/kernels.built
-	$(RUN) examples.$(EXAMPLE) $(if $(filter finetune,$(EXAMPLE)),,--config $(CONFIG)) $(ARGS)
+	$(RUN) examples.$(EXAMPLE) $(if $(filter finetune ship,$(EXAMPLE)),,--config $(CONFIG)) $(ARGS)
 
 test: .venv/examples.installed .venv/dev.installed .venv/all-kernels.built
 	$(PYTEST) --device $(DEVICE) $(ARGS)

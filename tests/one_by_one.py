@@ -2,12 +2,13 @@
 
 import logging
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
-from masked_layers._graph import runner
+from masked_layers._graph import estimate, runner
 
 from .alone import boxes
 
@@ -20,7 +21,9 @@ def pad(samples, axes, side="right", more=2, garbage=None):
     for axis, width in zip(axes, widths, strict=True):
         shape[axis - 1] = width
     if garbage is None:
-        garbage = torch.nan if like.is_floating_point() else True if like.dtype == torch.bool else 99
+        garbage = (
+            torch.nan if like.is_floating_point() else True if like.dtype == torch.bool else 99
+        )
     batch = like.new_full((len(samples), *shape), garbage)
     mask = torch.zeros(len(samples), *widths, dtype=torch.bool)
     for row, (x, box) in enumerate(zip(samples, boxes(lengths, widths, side), strict=True)):
@@ -46,17 +49,35 @@ def assert_matches(result, wanted, sources=(), rtol=1e-7, atol=1e-8, is_clean=Tr
                 continue
             own = pytree.tree_leaves(outputs)[number]
             assert_close(y[row][mask[row]], own.flatten(), rtol=rtol, atol=atol, equal_nan=True)
-            extents = [int(mask[row].movedim(a, 0).reshape(n, -1).any(1).sum()) for a, n in enumerate(y.shape[1:]) if own.numel()]
-            assert [n for n in extents if n != 1] == [n for n in own.shape if n != 1 and own.numel()]
+            extents = [
+                int(mask[row].movedim(a, 0).reshape(n, -1).any(1).sum())
+                for a, n in enumerate(y.shape[1:])
+                if own.numel()
+            ]
+            assert [n for n in extents if n != 1] == [
+                n for n in own.shape if n != 1 and own.numel()
+            ]
             if own.requires_grad:
                 found.append(y[row][mask[row]])
                 expected.append(own.flatten())
     if found and sources:
         slopes = [torch.randn_like(own) for own in found]
         options = {"retain_graph": True, "materialize_grads": True}
-        grads = [torch.autograd.grad(side, sources, slopes, **options) for side in (found, expected)]
+        grads = [
+            torch.autograd.grad(side, sources, slopes, **options) for side in (found, expected)
+        ]
         if all(grad.isfinite().all() for grad in grads[1]):
             assert_close(*grads, rtol=10 * rtol, atol=10 * atol)
+
+
+PACKINGS = [None, "rows", "samples"]
+
+
+@contextmanager
+def packing(way):
+    """At test sizes, the estimate would always choose the padded batch."""
+    with mock.patch.object(estimate.Estimate, "cheapest", return_value=way):
+        yield
 
 
 @contextmanager

@@ -148,7 +148,11 @@ def model_of(lines, end="x", k=2):
     name, members = f"<program {hash(source):x}>", {"torch": torch, "F": F, "math": math}
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)
     exec(compile(source, name, "exec"), members)
-    return type("Program", (Parts,), {"forward": members["forward"], "source": source})().double().eval()
+    return (
+        type("Program", (Parts,), {"forward": members["forward"], "source": source})()
+        .double()
+        .eval()
+    )
 
 
 def random_program(seed):

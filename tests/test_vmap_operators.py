@@ -2,6 +2,8 @@
 
 import warnings
 from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import masked_layers as ml
 from masked_layers._core import tracing
 from masked_layers._graph import registry, rules
 
-from .one_by_one import assert_matches, pad
+from .one_by_one import PACKINGS, assert_matches, packing, pad
 
 BY_VALUES = "the size of its result depends on the values"
 IN_BACKWARD = "only autograd calls it, after the graph has run"
@@ -31,7 +33,9 @@ REFUSED = {
 
 
 def test_each_core_operator_is_covered_or_refused_for_a_reason():
-    names = {name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    names = {
+        name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()
+    }
     core = [op for name in names for op in tracing.overloads(name) if torch.Tag.core in op.tags]
     assert len(core) > 150
     left = {
@@ -44,7 +48,9 @@ def test_each_core_operator_is_covered_or_refused_for_a_reason():
 
 def cases_of(info, most):
     """An operator's sample as a function of tensors, some of which are padded along one axis."""
-    dtype = next((d for d in (torch.float64, torch.int64, torch.bool) if info.supports_dtype(d, "cpu")), None)
+    dtype = next(
+        (d for d in (torch.float64, torch.int64, torch.bool) if info.supports_dtype(d, "cpu")), None
+    )
     torch.manual_seed(0)
     samples = [] if dtype is None else list(info.sample_inputs("cpu", dtype))
     for sample in samples[:: max(len(samples) // most, 1)]:
@@ -56,7 +62,9 @@ def cases_of(info, most):
             padded = [
                 number
                 for number, x in enumerate(leaves)
-                if isinstance(x, torch.Tensor) and x.ndim >= -axis and x.shape[axis] == first.shape[axis]
+                if isinstance(x, torch.Tensor)
+                and x.ndim >= -axis
+                and x.shape[axis] == first.shape[axis]
             ]
             for chosen in dict.fromkeys([tuple(padded), (0,)]):
 
@@ -82,16 +90,14 @@ def outcome(info, model, tensors, axis):
         return None
     columns = [pad(own, [own[0].ndim + axis], "both") for own in zip(*samples, strict=True)]
     batched = ml.masked_vmap(lambda xs: model(xs), {"mask": {"xs": axis}})
+    sources = [x for own in samples for x in own if x.requires_grad]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = batched([x for x, _ in columns], mask=columns[0][1])
-    sources = [x for own in samples for x in own if x.requires_grad]
-    assert_matches(result, wanted, sources, rtol=1e-5, atol=1e-5)
+        for way in PACKINGS:
+            with packing(way):
+                result = batched([x for x, _ in columns], mask=columns[0][1])
+            assert_matches(result, wanted, sources, rtol=1e-5, atol=1e-5)
     return next((str(w.message) for w in caught if "masked_vmap" in str(w.message)), "graph")
-
-
-def has_failed(message):
-    return any(own in message for own in ("its graph gives", "its graph raises", "does not cover", "the size of the result"))
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +105,17 @@ def infos():
     from torch.testing._internal.common_methods_invocations import op_db
 
     return {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db}
+
+
+@pytest.mark.slow(cases=25)
+@pytest.mark.xdist_group("operators")  # so that one worker imports the samples
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", (Path(__file__).parent / "operators.txt").read_text().split())
+def test_an_operator_goes_into_a_graph_and_is_right(name, infos):
+    if name not in infos:
+        pytest.skip("this torch has no samples for it")
+    cases = islice(cases_of(infos[name], 6), 12)
+    outcomes = {outcome(infos[name], *case) for case in cases} - {None}
+    assert "graph" in outcomes
+    # A sample's other arguments may fit one length only, and a few forms have no rule.
+    assert all(own == "graph" or "only where" in own or "no rule" in own for own in outcomes)

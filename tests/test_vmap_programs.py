@@ -8,7 +8,7 @@ import torch
 
 import masked_layers as ml
 
-from .one_by_one import assert_matches, pad, routes
+from .one_by_one import PACKINGS, assert_matches, packing, pad, routes
 from .programs import IDIOMS, model_of, random_program, random_samples
 
 # Python insists on one plain number here, so a graph holds for a few lengths only.
@@ -17,17 +17,23 @@ SEVERAL_GRAPHS = ("int(0.5 * n)", "[n % 3]")
 
 def check(model, samples, side, run=None):
     run = run or ml.masked_vmap(model, {"mask": {"x": 1}})
-    x, mask = pad(samples, [1], side)
     wanted = [model(own) if own.numel() else None for own in samples]
     sources = [*model.parameters(), *samples]
-    assert_matches(run(x, mask=mask), wanted, sources, rtol=1e-6, atol=1e-6)
+    for way in PACKINGS:
+        with packing(way):
+            x, mask = pad(samples, [1], side)
+            assert_matches(run(x, mask=mask), wanted, sources, rtol=1e-6, atol=1e-6)
+    alike = [own for own in samples if own.numel()][:1] * 2  # which need no mask
+    assert_matches(run(*pad(alike, [1], side)), [*map(model, alike)], sources, rtol=1e-6, atol=1e-6)
     return run
 
 
 @pytest.mark.parametrize("idiom", IDIOMS)
 def test_each_idiom_goes_into_a_graph(idiom):
     model = model_of([idiom])
-    samples = [torch.randn(1, n, 4, dtype=torch.float64, requires_grad=True) for n in (9, 12, 1, 0, 6, 2)]
+    samples = [
+        torch.randn(1, n, 4, dtype=torch.float64, requires_grad=True) for n in (9, 12, 1, 0, 6, 2)
+    ]
     with routes() as taken:
         check(model, samples, "both")
     assert not taken["looped"]

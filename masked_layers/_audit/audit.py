@@ -8,13 +8,13 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_integers, check_non_negative
+from .._samples.state import State
 from .._tracking.inputs import MaskMeans
 from .._tracking.model import MaskedForward
 from .batch import Batch, PaddedAxes
 from .probes import run_probes
 from .remedy import Trials
 from .report import PaddingReport
-from .._samples.state import State
 
 
 def audit_padding(

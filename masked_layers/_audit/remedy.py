@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from .._samples.state import State
 from .._tracking.inputs import MaskMeans
 from .._tracking.model import mask_model
 from .report import PaddingReport
-from .._samples.state import State
 
 Alone = list[str] | Literal[True]
 

@@ -179,6 +179,16 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def with_the_same_tensors(module: nn.Module) -> nn.Module:
+    """Plain modules that share the tables of parameters and buffers. No compiler takes an RNN."""
+    plain = nn.Module()
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(plain)[table] = getattr(module, table)
+    for name, child in module.named_children():
+        plain.add_module(name, with_the_same_tensors(child))
+    return plain
+
+
 def is_dtensor(tensor: object) -> bool:
     """By its name, since importing the class takes a second."""
     return type(tensor).__name__ == "DTensor"

@@ -78,7 +78,8 @@ class SymbolNode:
         return self._kind is bool
 
     def is_constant(self) -> bool:
-        return self._is_plain and self._kind is not float  # torch cannot unwrap a float
+        """torch then hands Python the plain value. Many functions take no symbolic bool."""
+        return self._kind is bool or (self._is_plain and self._kind is int)
 
     def is_symbolic(self) -> bool:
         return not self._is_plain

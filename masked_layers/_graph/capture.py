@@ -19,6 +19,7 @@ from .._samples.declaration import call_with
 from .functions import Functions, symbolic_math
 from .graph import Graph
 from .loop import Lengths, Outputs
+from .lowering import Variant
 from .recorder import Recorder, model_line
 from .rehearsal import on_scratch, rehearsal
 from .samples import SHARED, Samples, batch_first, resized
@@ -35,7 +36,9 @@ def own_modules(model: Any) -> nn.ModuleList:
 
 def check_materialised(modules: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, [*modules.parameters(), *modules.buffers()])):
-        raise RuntimeError("The model has lazy layers. Call it once on a sample before masked_vmap.")
+        raise RuntimeError(
+            "The model has lazy layers. Call it once on a sample before masked_vmap."
+        )
 
 
 def run_one(model: Model, samples: Samples, tensors: Sequence[Tensor], lengths: Any) -> Outputs:
@@ -65,7 +68,9 @@ def _counters(modules: nn.Module) -> dict[tuple[int, str], Any]:
     }
 
 
-def _record(model: Model, samples: Samples, row: int, modules: nn.Module, for_any_grad: bool) -> Graph:
+def _record(
+    model: Model, samples: Samples, row: int, modules: nn.Module, for_any_grad: bool
+) -> Graph:
     own = dict(zip(_symbols(samples), samples.lengths[row], strict=True))
     trace = Trace(own, torch.is_grad_enabled())
     norms = [m for m in modules.modules() if isinstance(m, BatchNorm) and m.track_running_stats]
@@ -75,9 +80,14 @@ def _record(model: Model, samples: Samples, row: int, modules: nn.Module, for_an
     trace.empty = tuple(not length for length in own.values())
     tensors = []
     for x, role in zip(samples.cut(row), samples.roles, strict=True):
-        shape = [lengths[n] if (n := dict(role.padded).get(a)) is not None else size for a, size in enumerate(x.shape)]
+        shape = [
+            lengths[n] if (n := dict(role.padded).get(a)) is not None else size
+            for a, size in enumerate(x.shape)
+        ]
         trace.shared |= {len(tensors)} if role is SHARED else set()
-        tensors.append(recorder.enter(x.detach().requires_grad_(x.requires_grad), shape, Source.SAMPLE))
+        tensors.append(
+            recorder.enter(x.detach().requires_grad_(x.requires_grad), shape, Source.SAMPLE)
+        )
         trace.inputs.append(tensors[-1].cell.slot)
     draws, counters = _python_draws(), _counters(modules)
     try:
@@ -101,7 +111,9 @@ def _record(model: Model, samples: Samples, row: int, modules: nn.Module, for_an
         if (_, name) in counters and type(value) is type(counters[_, name]):
             raise RefusalError(f"it changes its attribute {name!r}, which a graph would not do")
     if recorder.kept() is not None and (gc.collect(), line := recorder.kept())[1] is not None:
-        raise RefusalError("an attribute or a hook keeps a tensor that a graph would not give it", line)
+        raise RefusalError(
+            "an attribute or a hook keeps a tensor that a graph would not give it", line
+        )
     return graph
 
 
@@ -116,7 +128,9 @@ def _is_close(a: Tensor, b: Tensor, precision: float) -> bool:
     return torch.allclose(a, b, 0, tolerance * max(scale, 1e-3), equal_nan=True)
 
 
-def _check(graph: Graph, samples: Samples, row: int, wanted: Outputs, modules: nn.ModuleList) -> None:
+def _check(
+    graph: Graph, samples: Samples, row: int, wanted: Outputs, modules: nn.ModuleList
+) -> None:
     """On the sample with some padding after it, so that the rules are checked as well."""
     lengths, tensors = samples.lengths[row], []
     widths = [length + 3 for length in lengths]
@@ -127,24 +141,34 @@ def _check(graph: Graph, samples: Samples, row: int, wanted: Outputs, modules: n
         tensors.append(x)
     try:
         with rehearsal(modules, samples.device), torch.no_grad():
-            (found,) = graph.run_apart(tensors, [lengths], widths)
+            (found,) = graph.run_apart(tensors, [lengths], widths, Variant())
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise RefusalError(f"its graph raises {type(error).__name__}: {error!s:.200}") from error
-    pairs = [(a, b.detach()) for a, b in zip(found.tensors, wanted.tensors, strict=False) if b is not None]
-    if found.form() != wanted.form() or not all(_is_close(*pair, graph.precision) for pair in pairs):
+    pairs = [
+        (a, b.detach())
+        for a, b in zip(found.tensors, wanted.tensors, strict=False)
+        if b is not None
+    ]
+    if found.form() != wanted.form() or not all(
+        _is_close(*pair, graph.precision) for pair in pairs
+    ):
         raise RefusalError(
             f"its graph gives another result than it does at the lengths {list(lengths)}, as "
             "happens if it asks whether a length is an int, or writes one into a string"
         )
 
 
-def rehearse(model: Model, samples: Samples, row: int, lengths: Lengths | None, modules: nn.ModuleList) -> Outputs:
+def rehearse(
+    model: Model, samples: Samples, row: int, lengths: Lengths | None, modules: nn.ModuleList
+) -> Outputs:
     """The model's outputs for one sample, with no trace left. What it calls is added to `modules`."""
     with rehearsal(modules, samples.device):
         return run_one(model, samples, samples.cut(row, lengths), lengths or samples.lengths[row])
 
 
-def outputs_at(model: Model, samples: Samples, row: int, lengths: Lengths, modules: nn.ModuleList) -> Outputs | None:
+def outputs_at(
+    model: Model, samples: Samples, row: int, lengths: Lengths, modules: nn.ModuleList
+) -> Outputs | None:
     """For their shapes, or None if the model does not take these lengths."""
     with suppress(RuntimeError, ValueError, IndexError, AssertionError), torch.no_grad():
         return rehearse(model, samples, row, lengths, modules)
@@ -152,7 +176,11 @@ def outputs_at(model: Model, samples: Samples, row: int, lengths: Lengths, modul
 
 
 def capture(
-    model: Model, samples: Samples, rows: Sequence[int], modules: nn.ModuleList, for_any_grad: bool = False
+    model: Model,
+    samples: Samples,
+    rows: Sequence[int],
+    modules: nn.ModuleList,
+    for_any_grad: bool = False,
 ) -> Graph:
     """A graph for the first of `rows`, which is checked on the last that it serves as well."""
     wanted = rehearse(model, samples, rows[0], None, modules)

@@ -33,7 +33,9 @@ def index(axis: int) -> Expr:
 
 def is_uniform(formula: Any) -> bool:
     """Whether it is known, and the same at all indices."""
-    return formula is not None and not any(own.args == (0,) for own in getattr(formula, "symbols", ()))
+    return formula is not None and not any(
+        own.args == (0,) for own in getattr(formula, "symbols", ())
+    )
 
 
 def _moved(x: Any, places: dict[int, Any]) -> Any:
@@ -57,7 +59,9 @@ def _whole(number: Any) -> Any:
 def _pointwise(step: Step, out: Slot, example: Tensor) -> Any:
     name, arguments = name_of(step.op), step.arguments
     given = [value for key, value in arguments.items() if key in ("condition", "self", "other")]
-    given += [arguments[key] for key in ("min", "max") if name.startswith("clamp_") and key in arguments]
+    given += [
+        arguments[key] for key in ("min", "max") if name.startswith("clamp_") and key in arguments
+    ]
     if not any(isinstance(slot.formula, Expr) for slot in step.operands()):
         return _whole(example[(0,) * example.ndim].item()) if example.numel() else None
     values = [_whole(_broadcast(value, out)) for value in given]
@@ -82,17 +86,23 @@ def _of(step: Step, out: Slot, example: Tensor) -> Any:
     name, arguments = name_of(step.op), step.arguments
     x, *rest = arguments.values()
     if name == "full":
-        value = rest[0] if isinstance(rest[0], Expr) or not example.numel() else example.amax().item()
+        value = (
+            rest[0] if isinstance(rest[0], Expr) or not example.numel() else example.amax().item()
+        )
         return _whole(value) if not isinstance(value, Expr) or value.kind is int else None
     if name == "arange":
         return index(0)
     if not isinstance(x, Slot) or x.formula is None:
         return None
     if name in _UNCHANGED or (name in _PICKING and is_uniform(x.formula) and 0 not in x.example):
-        return x.formula if name not in ("any", "all") or x.dtype == torch.bool else None
+        return x.formula
     if name == "sum" and is_uniform(x.formula) and kind_of(x.formula) is not float:
         count = math.prod(x.shape[axis] for axis in axes_of(rest[0], len(x.shape)))
-        return None if kind_of(x.formula) is bool and x.formula not in (0, 1) else count * (x.formula + 0)
+        return (
+            None
+            if kind_of(x.formula) is bool and x.formula not in (0, 1)
+            else count * (x.formula + 0)
+        )
     if name == "expand":
         return _broadcast(x, out)
     if name == "permute":
@@ -122,4 +132,6 @@ def formula_of(step: Step, example: Tensor) -> Any:
     if out.dtype == torch.bool and formula is not None and kind_of(formula) is not bool:
         return apply("ne", formula, 0)
     is_choice = isinstance(formula, Expr) and formula.operation == "where"
-    return None if isinstance(formula, Expr) and out.dtype not in _EXACT and not is_choice else formula
+    return (
+        None if isinstance(formula, Expr) and out.dtype not in _EXACT and not is_choice else formula
+    )

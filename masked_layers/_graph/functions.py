@@ -21,7 +21,7 @@ from .registry import is_ragged
 from .rewrites.making import scalar
 from .rewrites.moving import unfold
 from .trace import Source
-from .traced import Traced
+from .traced import Traced, real_of
 
 
 def _tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
@@ -33,7 +33,9 @@ def _tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tenso
     return scalar(data, device, dtype)
 
 
-def _linspace(start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def _linspace(
+    start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
     shares = torch.arange(steps, device=device).double() / torch.sym_max(steps - 1, 1)
     y = start + shares * (end - start)
     return y.to(dtype or torch.get_default_dtype())
@@ -47,7 +49,15 @@ def _cosines(terms: Sequence[float], size: Any, periodic: bool = True, **options
     return y.to(options.get("dtype") or torch.get_default_dtype())
 
 
-def _pool(rank: int, reduce: Any, x: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> Any:
+def _pool(
+    rank: int,
+    reduce: Any,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    *rest: Any,
+    **options: Any,
+) -> Any:
     """With a window as long as the sample."""
     padding = per_axis(rest[0] if rest else options.get("padding", 0), rank)
     pairs = list(zip(per_axis(kernel_size, rank), x.shape[-rank:], strict=True))
@@ -68,11 +78,17 @@ def _selected(x: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
     """torch would make plain numbers of the sizes that serve as indices."""
     items = list(key) if isinstance(key, tuple) else [key]
     spans = [
-        own.ndim if getattr(own, "dtype", None) == torch.bool else int(own is not None and own is not ... and not isinstance(own, bool))
+        own.ndim
+        if getattr(own, "dtype", None) == torch.bool
+        else int(own is not None and own is not ... and not isinstance(own, bool))
         for own in items
     ]
     axis, rest = 0, []
-    for own, span in zip(items, [x.ndim - sum(spans) if own is ... else n for own, n in zip(items, spans, strict=True)], strict=True):
+    for own, span in zip(
+        items,
+        [x.ndim - sum(spans) if own is ... else n for own, n in zip(items, spans, strict=True)],
+        strict=True,
+    ):
         if isinstance(own, torch.SymInt):
             x = x.select(axis, own)  # type: ignore[call-overload]
             continue
@@ -96,11 +112,15 @@ _WITH_SIZES: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _set_item,
     torch.tensor: _tensor,
     torch.as_tensor: _tensor,
-    Tensor.new_tensor: lambda x, data, dtype=None, device=None, **_: _tensor(data, dtype or x.dtype, device or x.device),
+    Tensor.new_tensor: lambda x, data, dtype=None, device=None, **_: _tensor(
+        data, dtype or x.dtype, device or x.device
+    ),
     torch.linspace: _linspace,
     torch.hann_window: partial(_cosines, (0.5, -0.5)),
     torch.blackman_window: partial(_cosines, (0.42, -0.5, 0.08)),
-    torch.hamming_window: lambda size, periodic=True, alpha=0.54, beta=0.46, **options: _cosines((alpha, -beta), size, periodic, **options),
+    torch.hamming_window: lambda size, periodic=True, alpha=0.54, beta=0.46, **options: _cosines(
+        (alpha, -beta), size, periodic, **options
+    ),
     Tensor.unfold: lambda x, dimension, size, step: unfold(x, dimension, size, step).clone(),
     torch._pad_packed_sequence: _padded_again,
 }
@@ -109,6 +129,7 @@ for _rank in (1, 2, 3):
         _reduce = getattr(F, f"adaptive_{_kind}_pool{_rank}d")
         _WITH_SIZES[getattr(F, f"{_kind}_pool{_rank}d")] = partial(_pool, _rank, _reduce)
 
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _UNFOLLOWED = {
     Tensor.register_hook: "it registers a hook on a tensor",
@@ -119,9 +140,20 @@ _UNFOLLOWED = {
 }
 
 
-def batch_norm(input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5) -> Tensor:
+def batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
     """Without torch's check for two values a channel, which the other samples will give."""
-    return torch.batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, False)
+    return torch.batch_norm(
+        input, weight, bias, running_mean, running_var, training, momentum, eps, False
+    )
 
 
 class Functions(TorchFunctionMode):
@@ -137,10 +169,22 @@ class Functions(TorchFunctionMode):
             return self._read(func, self._recorder.traced(args[0]), args[1:], kwargs)
         if func == Tensor.requires_grad.__get__ and isinstance(args[0], Traced):  # type: ignore[attr-defined]
             return self._recorder.traced(args[0]).cell.slot.needs_grad
-        if func in _WITH_SIZES and any(isinstance(n, SYMBOLIC) for n in pytree.tree_leaves((args, kwargs))):
+        if func in _WITH_SIZES and any(
+            isinstance(n, SYMBOLIC) for n in pytree.tree_leaves((args, kwargs))
+        ):
             if (result := _WITH_SIZES[func](*args, **kwargs)) is not NotImplemented:
                 return result
+        if func in _RECURRENT and torch.is_autocast_enabled(args[0].device.type):
+            args = self._autocast(func, args)
         return (batch_norm if func is F.batch_norm else func)(*args, **kwargs)
+
+    def _autocast(self, func: Any, args: Any) -> Any:
+        """Autocast acts on an RNN's inner calls, which a graph does not have."""
+        with paused(), torch.no_grad():
+            dtype = func(*pytree.tree_map(real_of, args))[0].dtype
+        return pytree.tree_map_only(
+            Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args
+        )
 
     def _read(self, func: Any, x: Traced, args: Any, kwargs: Any) -> Any:
         if func is Tensor.tolist and not is_ragged(*x.shape):

@@ -10,12 +10,16 @@ from torch import Tensor
 from .._core.runtime import pytree, without_autocast
 from .._core.transfers import send
 from . import sizes
+from .estimate import Estimate
 from .loop import Lengths, Outputs
 from .lowering import Lowering, Variant
+from .packing import PackedLowering
 from .rules.norms import mixes_samples
 from .samples import Samples, placed, resized
 from .sizes import Expr
 from .trace import Trace
+
+Run = Callable[[list[Tensor]], Any]
 
 _MOST_REMEMBERED = 4096
 
@@ -30,13 +34,26 @@ class Graph:
         self.precision = max([torch.finfo(d).eps for d in dtypes if d.is_floating_point], default=0)
         self.serves = functools.lru_cache(_MOST_REMEMBERED)(self._serves)
         self.shapes = functools.lru_cache(_MOST_REMEMBERED)(self._shapes)
+        self.variant = functools.lru_cache(64)(self._variant)
         self.program = functools.cache(self._program)
         self.pinned = self._pinned()
         # For each output, its padded axes and the extent whose length each has, if it has one.
         self.axes = [
-            [(axis + (slot.shape[0] != 1), axis, self._extent_of(slot.shape[axis])) for axis in slot.ragged()]
+            [
+                (axis + (slot.shape[0] != 1), axis, self._extent_of(slot.shape[axis]))
+                for axis in slot.ragged()
+            ]
             for slot in trace.outputs
         ]
+
+    @functools.cached_property
+    def _estimate(self) -> Estimate:
+        return Estimate(self.trace)
+
+    def _variant(self, each: tuple[Lengths, ...], widths: Lengths) -> Variant:
+        if each.count(widths) == len(each):
+            return Variant(is_full=True)
+        return Variant(packs=self._estimate.cheapest(each, widths))
 
     def _serves(self, lengths: Lengths) -> bool:
         is_alike = tuple(not length for length in lengths) == self.trace.empty
@@ -47,15 +64,20 @@ class Graph:
         return [[sizes.evaluate(size, given) for size in own.shape] for own in self.trace.outputs]
 
     def _program(self, variant: Variant) -> Callable[..., Any]:
-        return Lowering(self.trace, variant).program()
+        return (PackedLowering if variant.packs else Lowering)(self.trace, variant).program()
 
     def nearby(self, number: int, reach: int = 64) -> Iterator[Lengths]:
         """Other lengths than the example's, along one extent or along all."""
         example = tuple(self.trace.lengths.values())
-        near = [n for step in range(1, reach) for n in (example[number] + step, example[number] - step)]
+        near = [
+            n for step in range(1, reach) for n in (example[number] + step, example[number] - step)
+        ]
         for length in [*near, *(example[number] * factor for factor in (2, 3, 4))]:
             shift = length - example[number]
-            for lengths in ((*example[:number], length, *example[number + 1 :]), tuple(n + shift for n in example)):
+            for lengths in (
+                (*example[:number], length, *example[number + 1 :]),
+                tuple(n + shift for n in example),
+            ):
                 if length > 0 and min(lengths) >= 0:
                     yield lengths
 
@@ -83,18 +105,26 @@ class Graph:
         remaining = iter(tensors)
         return [None if is_none else next(remaining) for is_none in self.is_none]
 
-    def _run(self, tensors: list[Tensor], each: Sequence[Lengths], widths: Sequence[int]) -> Any:
-        is_full = each.count(tuple(widths)) == len(each)
-        columns = torch.tensor(list(zip(*each, strict=True)), dtype=torch.int64, device="cpu")
-        program, lengths = self.program(Variant(is_full)), send(columns, tensors[0].device)
-        with without_autocast(tensors[0]):  # the graph has its casts
-            return program(self.held, tensors, lengths, widths, len(each), None)[:2]
+    def prepare(
+        self, each: Sequence[Lengths], widths: Sequence[int], variant: Variant | None = None
+    ) -> Run:
+        """A function from the samples' tensors to their outputs and masks."""
+        program = self.program(variant or self.variant(tuple(each), tuple(widths)))
+        count = len(each)
+        on_host = torch.tensor(list(zip(*each, strict=True)), dtype=torch.int64, device="cpu")
+
+        def run(tensors: list[Tensor]) -> Any:
+            lengths = send(on_host, tensors[0].device)
+            with without_autocast(tensors[0]):  # the graph has its casts
+                return program(self.held, tensors, lengths, widths, count, None, on_host)[:2]
+
+        return run
 
     def run(self, samples: Samples) -> tuple[Any, Any]:
         """On all samples of a batch."""
         widths = [max(extent.lengths) for extent in samples.extents]
-        ys, masks = self._run(samples.stacked(range(samples.count), widths), samples.lengths, widths)
-        ys, masks = list(ys), list(masks)
+        tensors = samples.stacked(range(samples.count), widths)
+        ys, masks = map(list, self.prepare(samples.lengths, widths)(tensors))
         for number, axes in enumerate(self.axes):
             for axis, own, extent in axes:
                 if extent is None:
@@ -106,10 +136,16 @@ class Graph:
         return self.unflattened(ys), self.unflattened(masks)
 
     def run_apart(
-        self, tensors: list[Tensor], each: Sequence[Lengths], widths: Sequence[int]
+        self,
+        tensors: list[Tensor],
+        each: Sequence[Lengths],
+        widths: Sequence[int],
+        variant: Variant | None = None,
     ) -> list[Outputs]:
         """What the model would return for each sample."""
-        pairs = zip(self._run(tensors, each, widths)[0], self.trace.outputs, strict=True)
+        pairs = zip(
+            self.prepare(each, widths, variant)(tensors)[0], self.trace.outputs, strict=True
+        )
         columns = [(y.unsqueeze(1) if slot.shape[:1] == (1,) else y).unbind() for y, slot in pairs]
         results = []
         for row, lengths in enumerate(each):

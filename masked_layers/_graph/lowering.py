@@ -17,6 +17,7 @@ from .values import Batch, Call, Value
 class Variant(NamedTuple):
     is_full: bool = False  # whether no sample has padding
     is_portable: bool = False  # whether no call may read a value, or branch on a size
+    packs: str | None = None  # "rows", or "samples" to run the other steps on each sample too
 
 
 def _by_vmap(op: tracing.Operator, arguments: dict[str, Any], axes: dict[str, Any]) -> Any:
@@ -29,7 +30,11 @@ def _by_vmap(op: tracing.Operator, arguments: dict[str, Any], axes: dict[str, An
 
 def _on_fixed_sizes(call: Call, *_: Any) -> list[Value]:
     """torch can batch any operator that meets no padded axis."""
-    names = [name for name, own in call.arguments.items() if any(isinstance(x, Value) for x in leaves([own]))]
+    names = [
+        name
+        for name, own in call.arguments.items()
+        if any(isinstance(x, Value) for x in leaves([own]))
+    ]
     given = map_arguments(lambda x: x.batched() if isinstance(x, Value) else x, call.arguments)
     return call.give(call.batch.call(_by_vmap, call.op, given, dict.fromkeys(names, 0)), True, True)
 
@@ -38,12 +43,16 @@ class Lowering:
     def __init__(self, trace: Trace, variant: Variant) -> None:
         self.trace, self.values = trace, dict[Slot, Value]()
         self.batch = batch = Batch(Program(), variant.is_full, variant.is_portable)
-        held, inputs, lengths, widths = map(batch.program.argument, ("held", "inputs", "lengths", "widths"))
+        held, inputs, lengths, widths = map(
+            batch.program.argument, ("held", "inputs", "lengths", "widths")
+        )
         batch.count, served = map(batch.program.argument, ("count", "served"))
+        on_host = batch.program.argument("lengths_on_host")
         batch.served, batch.device = served if variant.is_portable else None, inputs[0].device
         batch.home = trace.inputs[0].device
         for number, symbol in enumerate(trace.lengths):
             batch.lengths[symbol], batch.widths[symbol] = lengths[number], widths[number]
+            batch.host_lengths[symbol] = on_host[number]
         for number, slot in enumerate(trace.held()):
             self.values[slot] = Value(batch, slot, held[number], False)
         for number, slot in enumerate(trace.inputs):
@@ -77,7 +86,9 @@ class Lowering:
         y, mask = x.filled(0).batched(), batch.mask(x.shape)
         if mask is None:
             sizes = [batch.width(size) if isinstance(size, Expr) else 1 for size in x.shape]
-            mask = batch.program.draw(torch.ones, [batch.count, *sizes], dtype=torch.bool, device=batch.device)
+            mask = batch.program.draw(
+                torch.ones, [batch.count, *sizes], dtype=torch.bool, device=batch.device
+            )
         if not x.is_batched or x.slot.source < Source.SAMPLE:
             y = y.clone()  # or it could be a parameter itself
         return (y.squeeze(1), mask.squeeze(1)) if x.shape[:1] == (1,) else (y, mask)
@@ -85,7 +96,9 @@ class Lowering:
     def program(self) -> Callable[..., Any]:
         """It returns the outputs, and their masks."""
         for step in self.trace.steps:
-            arguments = map_arguments(lambda value, step=step: self._operand(value, step), step.arguments)  # type: ignore[misc]
+            arguments = map_arguments(
+                lambda value, step=step: self._operand(value, step), step.arguments
+            )  # type: ignore[misc]
             try:
                 self.values.update(zip(step.results, self.run(step, arguments), strict=True))
             except (ArithmeticError, TypeError, ValueError, LookupError, AttributeError) as error:

@@ -13,14 +13,14 @@ from .._core import runtime
 from .._samples.declaration import Arguments, Declaration, MaskMeans
 from .._samples.extents import included, is_numbers
 from .._samples.inputs import Role
-from .._sliding.spans import find_spans, take
+from .._sliding.spans import find_spans
 from . import sizes
 from .capture import capture, check_materialised, outputs_at, own_modules
 from .graph import Graph
 from .lowering import Variant
 from .program import Program
 from .reach import in_the_way, is_threshold, reach_of
-from .samples import SHARED, Samples, batch_first, flattened, shifted
+from .samples import SHARED, Samples, batch_first, flattened, kept, shifted
 from .trace import RefusalError
 
 _WITH_MODES = (nn.modules.dropout._DropoutNd, runtime.BatchNorm)
@@ -52,7 +52,11 @@ def _reader(root: nn.Module, tensors: list[Any]) -> Callable[..., Any]:
                 root.register_parameter(name, x)
             else:
                 root.register_buffer(name, x, persistent=False)
-        found.append(functools.reduce(functools.partial(program.call, getattr), paths[id(x)].split("."), start))
+        found.append(
+            functools.reduce(
+                functools.partial(program.call, getattr), paths[id(x)].split("."), start
+            )
+        )
     return program.finish(found)
 
 
@@ -67,7 +71,9 @@ class Captured(nn.Module):
             raise ValueError("capture needs a batch with a mask, and a sample that is not empty.")
         try:
             graph = capture(model, samples, rows, modules, for_any_grad=True)
-            ranges = reach_of(graph, lambda n: outputs_at(model, samples, rows[0], n, modules) is not None)
+            ranges = reach_of(
+                graph, lambda n: outputs_at(model, samples, rows[0], n, modules) is not None
+            )
             for row in rows:
                 if not graph.serves(samples.lengths[row]):
                     raise in_the_way(graph, samples.lengths[row])
@@ -77,17 +83,27 @@ class Captured(nn.Module):
                 f"masked_vmap has no single graph for the model: {refusal}. Call the batched "
                 "model itself, which then takes several graphs or runs on each sample in turn."
             ) from refusal
-        self.model, self.called = model, modules[isinstance(model, nn.Module) :]
-        self.training = getattr(model, "training", True)
+        shadows = [runtime.with_the_same_tensors(module) for module in modules]
+        self.model = shadows.pop(0) if isinstance(model, nn.Module) else None
+        self.called, self._source = nn.ModuleList(shadows), (model,)
+        self.training = modules[0].training if modules else True
         self._call, self._example = call, _without_values(samples, rows[0])
-        self._entries, self._roles, self._has_grad = samples.entries, samples.roles, graph.trace.has_grad
+        self._entries, self._roles, self._has_grad = (
+            samples.entries,
+            samples.roles,
+            graph.trace.has_grad,
+        )
         self._masks = [(m.name, m.axes, len(m.extents)) for m in samples.masks.values()]
         self._ranges, self._serves = ranges, _condition(graph, ranges)
         self._held, self._axes = _reader(self, graph.held), graph.axes
         self._tree, self._is_none = graph.tree, graph.is_none
-        self._modes = [(m, m.training) for m in modules.modules() if isinstance(m, _WITH_MODES)]
+        has_modes = any(isinstance(module, _WITH_MODES) for module in modules.modules())
+        self._modes = [self.training] if has_modes else [True, False]
         self.shortest, self.longest = (
-            {m.name: _one_or_all([ranges[n][side] for n in m.extents]) for m in samples.masks.values()}
+            {
+                m.name: _one_or_all([ranges[n][side] for n in m.extents])
+                for m in samples.masks.values()
+            }
             for side in (0, 1)
         )
 
@@ -95,7 +111,7 @@ class Captured(nn.Module):
         return f"shortest={self.shortest}, longest={self.longest}"
 
     def __reduce_ex__(self, _: Any) -> Any:
-        return captured_again, (self.model, tuple(self._call), self._example, self._has_grad)
+        return captured_again, (*self._source, tuple(self._call), self._example, self._has_grad)
 
     def _tensors(self, given: Mapping[str, Any]) -> list[Tensor]:
         tensors = []
@@ -105,7 +121,9 @@ class Captured(nn.Module):
                 if isinstance(known, Role):
                     tensors.append(leaf)
                 elif leaf != known[1]:
-                    raise ValueError(f"The graph was captured with {name}={known[1]!r}, got {leaf!r}.")
+                    raise ValueError(
+                        f"The graph was captured with {name}={known[1]!r}, got {leaf!r}."
+                    )
         return tensors
 
     def _read(self, given: Mapping[str, Any], widths: list[Any]) -> tuple[Any, Any, Any]:
@@ -130,8 +148,10 @@ class Captured(nn.Module):
         return starts, lengths, torch.stack(is_whole).all(0)
 
     def _run(self, given: Mapping[str, Any]) -> tuple[Any, Any]:
-        if any(module.training != was_training for module, was_training in self._modes):
-            raise RuntimeError("The graph was captured in the other of train() and eval(). Capture it again.")
+        if self.training not in self._modes:
+            raise RuntimeError(
+                "The graph was captured in the other of train() and eval(). Capture it again."
+            )
         tensors, widths = self._tensors(given), [0] * len(self._ranges)
         for x, role in zip(tensors, self._roles, strict=True):
             for axis, number in role.padded:
@@ -151,19 +171,23 @@ class Captured(nn.Module):
             if role is not SHARED:
                 x = batch_first(x, role, count)
                 for axis, number in role.padded:
-                    x = x if starts[number] is None else shifted(x, axis + 1, starts[number], widths[number])
-                x = x.index_select(0, rows).where(served.any(), x.new_zeros(()))
+                    x = (
+                        x
+                        if starts[number] is None
+                        else shifted(x, axis + 1, starts[number], widths[number])
+                    )
+                x = kept(x.index_select(0, rows), served.any())
             inputs.append(x)
         each = [own[rows].clamp(*ends) for own, ends in zip(lengths, self._ranges, strict=True)]
-        ys, masks, _ = self._program(self._held(self), inputs, each, widths, count, served)
+        ys, masks, _ = self._program(self._held(self), inputs, each, widths, count, served, None)
         results: tuple[list[Any], list[Any]] = [], []
         for y, mask, axes in zip(ys, masks, self._axes, strict=True):
             for axis, _, number in axes:
                 if number is not None:
                     offsets = rows * 0 if starts[number] is None else -starts[number]
-                    y, mask = (_placed(own, axis, offsets, widths[number]) for own in (y, mask))
+                    y, mask = (shifted(own, axis, offsets, widths[number]) for own in (y, mask))
             column = [-1, *[1] * (y.ndim - 1)]
-            y = y.where(served.reshape(column), y.new_zeros(()))
+            y = kept(y, served.reshape(column))
             y = y.masked_fill(is_lost.reshape(column), math.nan) if y.is_floating_point() else y
             results[0].append(y if self._has_grad else y.detach())
             results[1].append(mask & served.reshape(column))
@@ -174,14 +198,6 @@ class Captured(nn.Module):
         return runtime.pytree.tree_unflatten(leaves, self._tree)
 
 
-def _placed(x: Tensor, axis: int, offsets: Tensor, width: Any) -> Tensor:
-    """The data may be narrower than the input, if the model has a longest length."""
-    places = torch.arange(width, device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis))
-    places = places + offsets.reshape(-1, *[1] * (x.ndim - 1))
-    is_inside = (places >= 0) & (places < x.shape[axis])
-    return take(x, axis, places * is_inside).where(is_inside, x.new_zeros(()))
-
-
 def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
@@ -190,7 +206,9 @@ def _without_values(samples: Samples, row: int) -> dict[str, Any]:
     """A call to capture the graph again. A pickle should not hold anybody's data."""
     lengths = samples.lengths[row]
     values = samples.arguments([torch.zeros_like(x.detach()) for x in samples.cut(row)], lengths)
-    return {name: values.get(name) for name in samples.given} | {name: samples.full_mask(name, lengths) for name in samples.masks}
+    return {name: values.get(name) for name in samples.given} | {
+        name: samples.full_mask(name, lengths) for name in samples.masks
+    }
 
 
 class Call(NamedTuple):

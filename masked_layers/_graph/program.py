@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from .._core.dtypes import widest_float
 from .._core.symbols import OPERATIONS
@@ -26,9 +26,12 @@ def _as_float(x: Tensor) -> Tensor:
 class Program(fx.proxy.GraphAppendingTracer):
     def __init__(self) -> None:
         super().__init__(fx.Graph())
+        self._constants: list[Any] = []
         self._known: dict[str, fx.Proxy] = {}
 
-    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Any:
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+    ) -> Any:
         key = repr((kind, target, self.create_arg(args), self.create_arg(kwargs)))
         if key not in self._known:
             self._known[key] = super().create_proxy(kind, target, args, kwargs, *rest, **more)
@@ -36,6 +39,11 @@ class Program(fx.proxy.GraphAppendingTracer):
 
     def argument(self, name: str) -> Data:
         return self.create_proxy("placeholder", name, (), {})
+
+    def constant(self, value: Any) -> Data:
+        """An object that source code cannot spell."""
+        self._constants.append(value)
+        return self.create_proxy("get_attr", "constants", (), {})[len(self._constants) - 1]
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Data:
         return self.create_proxy("call_function", function, args, kwargs)
@@ -69,4 +77,4 @@ class Program(fx.proxy.GraphAppendingTracer):
         for node in reversed(self.graph.nodes):
             if node.op.startswith("call") and not node.users:
                 self.graph.erase_node(node)
-        return fx.GraphModule(nn.Module(), self.graph).forward
+        return fx.GraphModule({"constants": self._constants}, self.graph).forward

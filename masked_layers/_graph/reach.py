@@ -9,7 +9,9 @@ from .loop import Lengths
 from .sizes import Expr
 from .trace import RefusalError
 
-_TRIED = sorted({*range(1, 600), *(2**power + more for power in range(9, 27) for more in range(-2, 6))})
+_TRIED = sorted(
+    {*range(1, 600), *(2**power + more for power in range(9, 27) for more in range(-2, 6))}
+)
 _LONGEST_RUN = 2**14  # beyond this the model is not run to see whether a limit is its own
 
 
@@ -43,7 +45,9 @@ def _has_short_axis(graph: Graph, lengths: Lengths) -> bool:
     return any(sizes.rises(size) and sizes.evaluate(size, given) <= 1 for size in found)
 
 
-def _range_of(graph: Graph, number: int, takes: Callable[[Lengths], bool]) -> tuple[int, int | None]:
+def _range_of(
+    graph: Graph, number: int, takes: Callable[[Lengths], bool]
+) -> tuple[int, int | None]:
     example = tuple(graph.trace.lengths.values())
 
     def at(length: int) -> Lengths:
@@ -58,7 +62,9 @@ def _range_of(graph: Graph, number: int, takes: Callable[[Lengths], bool]) -> tu
     shortest, longest = _edge(serves, own, below[-1]) if below else 1, None
     if above:
         longest = _edge(serves, own, above[0])
-        is_limit = not any(serves(n) for n in [*_TRIED, *range(longest, longest + 64)] if n > longest)
+        is_limit = not any(
+            serves(n) for n in [*_TRIED, *range(longest, longest + 64)] if n > longest
+        )
         if not is_limit or (longest < _LONGEST_RUN and takes(at(longest + 1))):
             raise in_the_way(graph, at(longest + 1))
     if below and not _has_short_axis(graph, at(shortest - 1)) and takes(at(shortest - 1)):
@@ -69,7 +75,10 @@ def _range_of(graph: Graph, number: int, takes: Callable[[Lengths], bool]) -> tu
 def reach_of(graph: Graph, takes: Callable[[Lengths], bool]) -> list[tuple[int, int | None]]:
     """The shortest and the longest length of each extent. `takes` runs the model itself."""
     ranges = [_range_of(graph, number, takes) for number in range(len(graph.trace.lengths))]
-    tried = [[n for n in (low, low + 1, 2 * low + 5, 3 * low + 97) if n <= (high or n)] for low, high in ranges]
+    tried = [
+        [n for n in (low, low + 1, 2 * low + 5, 3 * low + 97) if n <= (high or n)]
+        for low, high in ranges
+    ]
     for lengths in itertools.product(*tried) if len(ranges) > 1 else ():
         if not graph.serves(lengths) and not _has_short_axis(graph, lengths):
             raise in_the_way(graph, lengths)

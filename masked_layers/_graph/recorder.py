@@ -297,5 +297,3 @@ class Recorder(tracing.DispatchMode):
             if is_filled is not True and not self.settle(is_filled):
                 return 0
         return size
-
-

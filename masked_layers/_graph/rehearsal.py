@@ -52,10 +52,15 @@ class _WithoutChance(tracing.DispatchMode):
                 return tracing.run_composite(op, *args, **kwargs)
         arguments = tracing.bound(op, args, kwargs)
         for x in leaves(arguments[written] for written in tracing.written_by(op)):
-            if x is not None and (own := self._saved.pop(id(x.untyped_storage()), None)) is not None:
+            if (
+                x is not None
+                and (own := self._saved.pop(id(x.untyped_storage()), None)) is not None
+            ):
                 self._undo.callback(own.data.copy_, own.detach().clone())
         rates = {own: 0.0 for own in ("dropout_p", "dropout") if own in arguments}
-        args, kwargs = tracing.unbound(op, arguments | rates | ({"p": 0.0} if "dropout" in name else {}))
+        args, kwargs = tracing.unbound(
+            op, arguments | rates | ({"p": 0.0} if "dropout" in name else {})
+        )
         y = op(*args, **kwargs)
         if name.startswith(("rand", "bernoulli", "uniform", "normal")):
             y.copy_(torch.as_tensor(_expected(name, arguments, y), dtype=torch.float64))
@@ -75,7 +80,9 @@ def on_scratch(modules: nn.Module, device: torch.device) -> Iterator[None]:
         undo.callback(state.randomness.restore, state.randomness.save())
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        undo.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
         torch.backends.mha.set_fastpath_enabled(False)  # its nested tensors depend on the values
         undo.enter_context(state.scratch())
         yield

@@ -3,8 +3,8 @@
 import logging
 import warnings
 from collections.abc import Callable
-from functools import partial
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,12 +81,16 @@ class Runner:
         if not runtime.is_eager():
             return RefusalError("no graph can be captured under torch.func or a tracer")
         is_hopeless = not known.graphs and any(min(old, default=2) > 1 for old in known.refused)
-        if known.refusals and (is_hopeless or lengths in known.refused or len(known.refusals) >= _MOST_FAILURES):
+        if known.refusals and (
+            is_hopeless or lengths in known.refused or len(known.refusals) >= _MOST_FAILURES
+        ):
             return known.refusals[-1]
         if len(known.graphs) >= MOST_GRAPHS:
             trace = known.graphs[0].trace
             guard = trace.failed_guard(lengths)
-            reason = f"it needs more than {MOST_GRAPHS} graphs, of which one holds only where {guard}"
+            reason = (
+                f"it needs more than {MOST_GRAPHS} graphs, of which one holds only where {guard}"
+            )
             return RefusalError(reason, trace.guards.get(guard, ""))  # type: ignore[arg-type]
         return None
 
@@ -112,16 +116,25 @@ class Runner:
             self._allow(plan, known, samples, refusal)
         return plan, known
 
-    def _allow(self, plan: Any, known: _Known, samples: Samples, refusal: RefusalError | None) -> None:
+    def _allow(
+        self, plan: Any, known: _Known, samples: Samples, refusal: RefusalError | None
+    ) -> None:
         has_norm = any(
-            isinstance(m, (runtime.BatchNorm, MaskedBatchNorm)) and (m.training or m.running_mean is None)
+            isinstance(m, (runtime.BatchNorm, MaskedBatchNorm))
+            and (m.training or m.running_mean is None)
             for m in known.modules.modules()
         )
-        is_mixing = any(graph.mixes_samples for graph in plan if graph) or (has_norm and None in plan)
+        is_mixing = any(graph.mixes_samples for graph in plan if graph) or (
+            has_norm and None in plan
+        )
         if is_mixing and sum(map(len, plan.values())) > 1:
             trace = next((graph.trace for graph in plan if graph), None)
             guard = trace and next(filter(None, map(trace.failed_guard, samples.lengths)), None)
-            cause = refusal or (trace and guard and RefusalError(f"one graph holds only where {guard}", trace.guards[guard]))
+            cause = refusal or (
+                trace
+                and guard
+                and RefusalError(f"one graph holds only where {guard}", trace.guards[guard])
+            )
             raise RuntimeError(
                 "Batch norm in training needs all samples in one graph, but masked_vmap has none "
                 f"for this batch: {cause or 'some inputs are empty'}. Put the norms in eval mode, or use mask_model."
@@ -156,11 +169,15 @@ def _run_parts(model: Any, samples: Samples, plan: Any, modules: nn.ModuleList) 
                 results[row] = run_one(model, samples, samples.cut(row), lengths)
         else:
             widths = [max(column) for column in zip(*each, strict=True)]
-            results.update(zip(rows, graph.run_apart(samples.stacked(rows, widths), each, widths), strict=True))
+            results.update(
+                zip(rows, graph.run_apart(samples.stacked(rows, widths), each, widths), strict=True)
+            )
 
     probe = partial(outputs_at, model, samples, next(iter(results), 0), modules=modules)
     outputs, masks = join(samples, results, probe)
-    return outputs if results else _attached(outputs, [*modules.parameters(), *samples.tensors]), masks
+    return outputs if results else _attached(
+        outputs, [*modules.parameters(), *samples.tensors]
+    ), masks
 
 
 def _attached(outputs: Any, sources: list[Tensor]) -> Any:

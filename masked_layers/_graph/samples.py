@@ -42,14 +42,23 @@ class Samples:
         added: Sequence[str],
     ) -> None:
         padding = self._read(given, masks, means)
-        self.masks, self.extents, self._means, self.given = padding.masks, padding.extents, means, given
+        self.masks, self.extents, self._means, self.given = (
+            padding.masks,
+            padding.extents,
+            means,
+            given,
+        )
         self.count = padding.count if padding.count is not None else _count(given, masks)
         self.positional = sum(name not in added for name in list(given)[:positional])
         self._declared = {name: axes for own in masks.values() for name, axes in own.items()}
         self.tensors: list[Tensor] = []
         self.roles: list[Role] = []
         self.entries = tuple(
-            [self._entry(name, value, padding) for name, value in given.items() if name not in added]
+            [
+                self._entry(name, value, padding)
+                for name, value in given.items()
+                if name not in added
+            ]
         )
         self.lengths = list(zip(*[extent.lengths for extent in self.extents], strict=True))
         self.lengths = self.lengths or [()] * self.count
@@ -121,7 +130,9 @@ class Samples:
             [all(own[number] for number in mask.extents) for own in self.lengths]
             for mask in self.masks.values()
         ]
-        return [row for row in range(self.count) if not is_filled or any(own[row] for own in is_filled)]
+        return [
+            row for row in range(self.count) if not is_filled or any(own[row] for own in is_filled)
+        ]
 
     def by_size(self, rows: Sequence[int]) -> list[int]:
         """The longest first, and last those with an empty input."""
@@ -205,18 +216,25 @@ def batch_first(x: Tensor, role: Role, count: int) -> Tensor:
     return x.expand(count, *x.shape[1:])
 
 
+def kept(x: Tensor, mask: Tensor) -> Tensor:
+    """With zeros elsewhere. ONNX Runtime cannot choose between bools."""
+    return x & mask if x.dtype == torch.bool else x.where(mask, x.new_zeros(()))
+
+
 def shifted(x: Tensor, axis: int, offsets: Tensor, width: int) -> Tensor:
-    """Position `i` of each sample gets what lay at `i` plus its offset, going round the end."""
-    moves = offsets.reshape(-1, *[1] * (x.ndim - 1)) + x.shape[axis]
-    return take(x, axis, (positions(width, axis, x) + moves) % x.shape[axis])
+    """Position `i` of each sample gets what lay at `i` plus its offset, or else 0."""
+    places = positions(width, axis, x) + offsets.reshape(-1, *[1] * (x.ndim - 1))
+    is_inside = (places >= 0) & (places < x.shape[axis])
+    return kept(take(x, axis, places * is_inside), is_inside)
 
 
 def placed(x: Tensor, axis: int, extent: Extent) -> Tensor:
     """From position 0 to where the samples of an input lay."""
-    x = resized(x, axis, extent.width)
-    if not extent.starts or not extent.width:
-        return x
-    return shifted(x, axis, -send(torch.tensor(extent.starts, device="cpu"), x.device), extent.width)
+    if not extent.starts or not x.shape[axis]:
+        return resized(x, axis, extent.width)
+    return shifted(
+        x, axis, -send(torch.tensor(extent.starts, device="cpu"), x.device), extent.width
+    )
 
 
 def resized(x: Tensor, axis: int, size: int) -> Tensor:

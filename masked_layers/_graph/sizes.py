@@ -189,7 +189,9 @@ def _as_ratio(value: Any) -> tuple[Size, int] | None:
         return None
     if value.operation == "mul":
         return a[0] * b[0], a[1] * b[1]
-    return (a[0] * b[1], a[1] * b[0]) if isinstance(b[0], int) and b[0] > 0 else None
+    if not (isinstance(b[0], int) and b[0]):
+        return None
+    return a[0] * b[1] * (1 if b[0] > 0 else -1), a[1] * abs(b[0])
 
 
 def _on_integers(operation: str, a: Size, b: Size = 0) -> Any:
@@ -247,7 +249,9 @@ def apply(operation: str, *values: Any) -> Any:
     if operation in _KEEPING_KIND:
         return _atom(operation, float if float in kinds else kinds[0], *values)
     is_whole = operation in _ROUNDINGS and len(values) == 1
-    return _atom(operation, bool if operation in _CONDITIONS else int if is_whole else float, *values)
+    return _atom(
+        operation, bool if operation in _CONDITIONS else int if is_whole else float, *values
+    )
 
 
 def evaluate(value: Any, given: Mapping[Expr, Any], run: Callable[..., Any] = apply) -> Any:

@@ -56,7 +56,9 @@ class Traced(Tensor):
     def memory_order(self) -> list[int] | None:
         """The axes from the outermost in, or None if the entries have gaps or overlap."""
         real = self.cell.real
-        order = sorted(range(real.ndim), key=lambda axis: (-real.stride(axis), real.shape[axis] > 1))
+        order = sorted(
+            range(real.ndim), key=lambda axis: (-real.stride(axis), real.shape[axis] > 1)
+        )
         size = 1
         for axis in reversed(order):
             if real.shape[axis] != 1 and real.stride(axis) != size:
@@ -80,5 +82,3 @@ def is_fixed(*tensors: Any) -> bool:
 
 def is_alias(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
-
-

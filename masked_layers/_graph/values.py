@@ -29,6 +29,7 @@ class Batch:
     def __init__(self, program: Program, is_full: bool, is_portable: bool) -> None:
         self.program, self.is_full, self.is_portable = program, is_full, is_portable
         self.lengths: dict[Expr, Data] = {}  # [N]
+        self.host_lengths: dict[Expr, Data] = {}
         self.widths: dict[Expr, Data] = {}
         self.count: Data = None
         self.device: Data = None
@@ -73,7 +74,9 @@ class Batch:
         """From one width to another, where both hold every sample."""
         if have == want:
             return data
-        if sizes.apply("ge", have, want) is True:
+        # Export guards on whether a narrowed tensor is whole, unless it never or always is.
+        is_safe = not self.is_portable or isinstance(have - want, int)
+        if is_safe and sizes.apply("ge", have, want) is True:
             return data.narrow(axis, 0, self.number(want))
         if not self.is_portable:
             return self.call(resized, data, axis, self.number(want))
@@ -135,12 +138,13 @@ class Value:
         if not self.is_padded or self.padding == value:
             return self
         mask = self.batch.mask(self.shape)
-        value = bool(value) if self.slot.dtype == torch.bool else value
-        if may_share and not self.is_batched:
-            data = self.batch.call(torch.where, mask.any(0), self.data, value)
-            return self.like(data, False, is_moderate(value))
-        data = self.batch.call(torch.where, mask, self.data, value)
-        return self.like(data, True, is_moderate(value), value)
+        is_shared = may_share and not self.is_batched
+        mask = mask.any(0) if is_shared else mask
+        if self.slot.dtype == torch.bool:  # ONNX Runtime cannot choose between bools
+            data = self.data | ~mask if value else self.data & mask
+        else:
+            data = self.batch.call(torch.where, mask, self.data, value)
+        return self.like(data, not is_shared, is_moderate(value), None if is_shared else value)
 
     def tamed(self, is_needed: bool = True) -> "Value":
         return self if self.is_tame or not is_needed else self.filled(0, may_share=True)

@@ -60,8 +60,12 @@ class MaskedVmap(nn.Module):
         super().__init__()
         if not callable(model) or isinstance(model, type):
             raise TypeError(f"model must be a module or a function, got {model!r:.60}.")
-        if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or hasattr(model, "_orig_mod"):
-            raise TypeError(f"Call masked_vmap before wrapping the model in {type(model).__name__}.")
+        if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or hasattr(
+            model, "_orig_mod"
+        ):
+            raise TypeError(
+                f"Call masked_vmap before wrapping the model in {type(model).__name__}."
+            )
         check_flag("fullgraph", fullgraph)
         self.model, self.mask_means, self.fullgraph = model, means, fullgraph
         self.masks = parse(masks, means, self._forward())
@@ -101,9 +105,11 @@ class MaskedVmap(nn.Module):
         model, _, runner = self._parts()
         return runner.prepare(model, self._samples(args, kwargs))
 
+    _prepare_uncompiled = runtime.uncompiled(_prepare)
+
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if torch.compiler.is_compiling():  # the compiler gets the graph, and not the choice of it
-            return runtime.uncompiled(self._prepare)(args, kwargs)()
+            return self._prepare_uncompiled(args, kwargs)()
         return self._prepare(args, kwargs)()
 
     def capture(self, *args: Any, **kwargs: Any) -> nn.Module:

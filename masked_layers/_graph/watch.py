@@ -20,7 +20,12 @@ class Watch:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         found = held_by(root := nn.ModuleList(modules))[1:]
         own = [vars(root), *vars(root).values()]
-        own += [value for m in root.modules() for key, value in vars(m).items() if key.startswith(_UNUSED)]
+        own += [
+            value
+            for m in root.modules()
+            for key, value in vars(m).items()
+            if key.startswith(_UNUSED)
+        ]
         ignored = {*map(id, own)}
         holders = [x for x in found if isinstance(x, (dict, list)) and id(x) not in ignored]
         holders += global_hooks()

@@ -47,7 +47,13 @@ def as_in_torch(recorder: "Recorder", op: Operator, arguments: dict[str, Any], r
             parts[number] = recorder.wrap(cell := Cell(recorder.traced(y).cell.slot, real))
             if original is not None and original is given[0] and isinstance(result, Traced):
                 link(cell, op, arguments)
-    return parts[0] if isinstance(result, Traced) else parts if isinstance(result, list) else tuple(parts)
+    return (
+        parts[0]
+        if isinstance(result, Traced)
+        else parts
+        if isinstance(result, list)
+        else tuple(parts)
+    )
 
 
 def _present(recorder: "Recorder", cell: Cell) -> Traced:
@@ -86,7 +92,9 @@ def _write(recorder: "Recorder", cell: Cell, new: Any) -> None:
 
 def _new_value(recorder: "Recorder", op: Operator, arguments: dict[str, Any]) -> Any:
     if op is torch.ops.aten.bernoulli_.float or op is torch.ops.aten.bernoulli_.Tensor:
-        return torch.bernoulli(torch.zeros_like(arguments["self"], dtype=torch.float) + arguments["p"])
+        return torch.bernoulli(
+            torch.zeros_like(arguments["self"], dtype=torch.float) + arguments["p"]
+        )
     if op is torch.ops.aten.normal_.default:
         return torch.randn_like(arguments["self"]) * arguments["std"] + arguments["mean"]
     if (pure := tracing.out_of_place(op)) is None:

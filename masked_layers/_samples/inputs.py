@@ -44,7 +44,9 @@ class Padding:
                 self.masks[name] = mask = self._read(name, given, present, means)
                 for own, axes in present.items():
                     self._covering.setdefault(own, []).append((mask, axes))
-        counts = {name: len(self.extents[own.extents[0]].lengths) for name, own in self.masks.items()}
+        counts = {
+            name: len(self.extents[own.extents[0]].lengths) for name, own in self.masks.items()
+        }
         if len(set(counts.values())) > 1:
             raise ValueError(f"The masks must have one batch size, got {counts}.")
         self.count = next(iter(counts.values()), None)

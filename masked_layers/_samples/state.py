@@ -109,7 +109,9 @@ def _put_back(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
 class State:
     """A model's state. It keeps one copy of each tensor for as long as it lives."""
 
-    def __init__(self, model: nn.Module, device: torch.device, with_parameters: bool = True) -> None:
+    def __init__(
+        self, model: nn.Module, device: torch.device, with_parameters: bool = True
+    ) -> None:
         self.model, self.randomness = model, Randomness(model, device)
         self._kinds = PLAIN_TYPES if with_parameters else (Tensor,)
         self._copies: dict[int, tuple[Tensor, Tensor, Tensor]] = {}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from .._functional.boxes import crop, place
@@ -36,3 +37,33 @@ def convolve_each(
         for own in (sizes, outputs)
     )
     return place((len(x), channels, *whole), targets, map(run, crop(x, sources)))
+
+
+def convolve_samples(
+    samples: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    windows: Sequence[Window],
+    groups: int,
+) -> list[Tensor]:
+    """Each is `[B, C, *]`. Short ones of one axis are laid end to end, so that one call does."""
+    (window, *others), costs = windows, costs_on(weight.device)
+    convolve = getattr(torch, f"conv{len(windows)}d")
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    calls = (len(samples) - 1) * (costs.call + costs.move * weight.numel())
+    gaps = len(samples) * window.reach() * weight.numel() / window.stride
+    if others or calls <= gaps + costs.move * sum(map(Tensor.numel, samples)):
+        padding = [w.before for w in windows]
+        return [convolve(x, weight, bias, strides, padding, dilations, groups) for x in samples]
+    # Each sample starts at a multiple of the stride, after zeros that serve as both paddings.
+    zeros = samples[0].new_zeros(
+        *samples[0].shape[:2], window.reach() + window.stride + 2 * window.after
+    )
+    parts, counts = [zeros[..., : window.before]], []
+    for x in samples:
+        outputs = window.outputs(x.shape[2])
+        taken = max(-(-(x.shape[2] + window.after) // window.stride), outputs)
+        parts += [x, zeros[..., : taken * window.stride - x.shape[2]]]
+        counts += [outputs, taken - outputs]
+    y = convolve(torch.cat([*parts, zeros], 2), weight, bias, strides, 0, dilations, groups)
+    return list(y.split([*counts, y.shape[2] - sum(counts)], 2)[:-1:2])

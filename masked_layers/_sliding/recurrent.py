@@ -81,7 +81,12 @@ def _one_direction(
 
 
 def recur_in_steps(
-    kind: str, x: Tensor, mask: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], *options: Any
+    kind: str,
+    x: Tensor,
+    mask: Tensor,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    *options: Any,
 ) -> tuple[Tensor, ...]:
     """As `recur_by_function`, in a form that reads no value, compiles and exports."""
     has_biases, layers, dropout, is_training, is_bidirectional = options

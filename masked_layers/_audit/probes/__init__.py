@@ -3,9 +3,9 @@
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..._samples.state import State
 from ..batch import Batch, Sample
 from ..report import PaddingReport
-from ..._samples.state import State
 from . import amount, batch, content, gradient, nan, segments, training
 from .lab import Lab, Subject
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._samples.state import State
 from ..._tracking.model import MaskedForward
 from ..batch import Batch, Sample
 from ..blame import blame
 from ..compare import Comparison, Constants, Recording, Shapes
 from ..lengths import find_overclaims
 from ..report import Findings
-from ..._samples.state import State
 from ..trace import Call, Key, Observer, trace
 
 Inputs = dict[str, Any]

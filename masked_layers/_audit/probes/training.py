@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
+from ..._samples.state import Randomness
 from ..batch import Sample
 from ..compare import Shapes
-from ..._samples.state import Randomness
 from ..trace import Call, Observer
 from .lab import Lab, Subject
 

@@ -89,12 +89,20 @@ def _at_indices(name: str) -> None:
 
     @rewrite(name)
     def normalised(x: Tensor, dim: int, index: Tensor, *rest: Any) -> Any:
+        if max(x.ndim, 1) != max(index.ndim, 1):  # torch lets an empty index have any rank
+            return x.new_zeros(index.shape) if "gather" in name else x.clone()
         if dim >= 0 and x.ndim and index.ndim and index.dtype == torch.int64:
             return NotImplemented
         args = [torch.atleast_1d(own) if isinstance(own, Tensor) else own for own in rest]
         kwargs = {"include_self": args.pop()} if "reduce" in name else {}
         args = [] if "gather" in name else args
-        y = op(torch.atleast_1d(x), dim % max(x.ndim, 1), torch.atleast_1d(index).long(), *args, **kwargs)
+        y = op(
+            torch.atleast_1d(x),
+            dim % max(x.ndim, 1),
+            torch.atleast_1d(index).long(),
+            *args,
+            **kwargs,
+        )
         return y.reshape(index.shape if "gather" in name else x.shape)
 
 
@@ -137,7 +145,9 @@ def _bucketize(x: Tensor, edges: Tensor, is_narrow: bool, right: bool) -> Tensor
 
 
 @rewrite("searchsorted.Tensor")
-def _searchsorted(table: Tensor, x: Tensor, is_narrow: bool, right: bool, side: Any, order: Any) -> Any:
+def _searchsorted(
+    table: Tensor, x: Tensor, is_narrow: bool, right: bool, side: Any, order: Any
+) -> Any:
     if order is None and table.ndim == 1 and not is_ragged(*table.shape):
         return NotImplemented
     table, x = table.unsqueeze(-2) if table.ndim > 1 else table, x.unsqueeze(-1)

@@ -71,7 +71,9 @@ def _standardised(x: Tensor, axes: Any, eps: float) -> Tensor:
 
 
 def _scaled(y: Tensor, weight: Any, bias: Any, are_channels: bool = True) -> Tensor:
-    weight, bias = (_by_channel(p, y) if are_channels and p is not None else p for p in (weight, bias))
+    weight, bias = (
+        _by_channel(p, y) if are_channels and p is not None else p for p in (weight, bias)
+    )
     scaled = y if weight is None else y * weight
     return (scaled if bias is None else scaled + bias).to(y.dtype)
 
@@ -112,7 +114,9 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *op
 
 
 @rewrite("instance_norm")
-def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+def _instance_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any
+) -> Any:
     is_by_sample, momentum, eps = options[:3]
     if not is_by_sample:
         return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, False)
@@ -145,7 +149,9 @@ def _meaning(mask: Tensor) -> str | None:
     formula, is_bool = slot_of(mask).formula, mask.dtype == torch.bool
     if not isinstance(formula, sizes.Expr):
         return "full" if formula is not None and formula == is_bool else None
-    if formula.operation == "where" and not any(isinstance(n, sizes.Expr) for n in formula.args[1:]):
+    if formula.operation == "where" and not any(
+        isinstance(n, sizes.Expr) for n in formula.args[1:]
+    ):
         condition, one, other = formula.args
         if max(one, other) == 0 and min(one, other) <= torch.finfo(mask.dtype).min:
             formula = condition if one == 0 else sizes.apply("not", condition)

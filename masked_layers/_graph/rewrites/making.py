@@ -58,7 +58,9 @@ for _name, _value in (("zeros", 0), ("empty", 0), ("ones", 1)):
     _filled(_name, _value)
 _factory("rand", torch.rand)
 _factory("randn", torch.randn)
-rewrite("empty_strided.default empty_permuted.default")(lambda size, _, dtype, __, device, *___: torch.zeros(size, dtype=dtype, device=device))
+rewrite("empty_strided.default empty_permuted.default")(
+    lambda size, _, dtype, __, device, *___: torch.zeros(size, dtype=dtype, device=device)
+)
 rewrite("new_empty_strided.default")(lambda x, size, _, dtype, *__: x.new_zeros(size, dtype=dtype))
 rewrite("zero.default")(torch.zeros_like)
 
@@ -92,7 +94,7 @@ def _arange(start: Any, end: Any, *rest: Any) -> Any:
     if not any(isinstance(number, SYMBOLIC) for number in (start, end, step)):
         return NotImplemented
     is_float = any(map(_is_float, (start, end, step)))
-    steps = torch.arange(math.ceil((end - start) / step) if is_float or step > 0 else math.ceil((start - end) / -step), device=device)
+    steps = torch.arange(math.ceil((end - start) / step), device=device)
     y = steps.double() if is_float else steps
     y = y if isinstance(step, int) and step == 1 else y * step
     y = y if isinstance(start, int) and start == 0 else y + start

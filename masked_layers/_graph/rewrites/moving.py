@@ -162,6 +162,8 @@ def _cat(parts: list[Tensor], dim: int) -> Any:
     dtype = parts[0].dtype
     for x in parts:
         dtype = torch.promote_types(dtype, x.dtype)
+    if len(kept) == 1:
+        return kept[0].to(dtype).clone()
     if dim >= 0 and len(kept) == len(parts) and all(x.dtype == dtype for x in parts):
         return NotImplemented
     return torch.cat([x.to(dtype) for x in kept], dim % kept[0].ndim)
@@ -202,7 +204,9 @@ def _pad_with(x: Tensor, pad: list[Any], value: Any) -> Any:
     if not is_ragged(*pad) and min(pad, default=0) >= 0:
         return NotImplemented
     for axis, before, after in zip(range(x.ndim - 1, -1, -1), pad[::2], pad[1::2], strict=False):
-        sides = [x.new_full(with_size(x.shape, axis, n if n >= 0 else 0), value) for n in (before, after)]
+        sides = [
+            x.new_full(with_size(x.shape, axis, n if n >= 0 else 0), value) for n in (before, after)
+        ]
         x = torch.cat([sides[0], x, sides[1]], axis)
         start, cut = (0 if n >= 0 else -n for n in (before, after))
         x = x.narrow(axis, start, x.shape[axis] - start - cut)
@@ -284,11 +288,17 @@ rewrite("triu")(lambda x, diagonal: _triangle(x, diagonal, False))
 @rewrite("slice_scatter")
 def _slice_scatter(x: Tensor, source: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
     dim, size = dim % x.ndim, x.shape[dim]
-    first, count = _bound(start or 0, size) if not is_ragged(start) else _bound(start, size), source.shape[dim]
+    first, count = (
+        _bound(start or 0, size) if not is_ragged(start) else _bound(start, size),
+        source.shape[dim],
+    )
     if not is_ragged(count) and count == 0:
         return x.clone()
     if not is_ragged(size, first, count) and is_one(step):
-        return torch.cat([x.narrow(dim, 0, first), source, x.narrow(dim, first + count, size - first - count)], dim)
+        return torch.cat(
+            [x.narrow(dim, 0, first), source, x.narrow(dim, first + count, size - first - count)],
+            dim,
+        )
     offsets = steps(size, x) - first
     is_new = (offsets >= 0) & (offsets < count * step) & (offsets % step == 0)
     if not is_one(count):

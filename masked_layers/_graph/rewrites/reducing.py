@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..registry import axes_of, is_ragged, rewrite
+from ..registry import axes_of, is_one, is_ragged, rewrite
 
 
 def _is_across(x: Tensor, dim: Any) -> bool:
@@ -28,7 +28,9 @@ rewrite("any.dims all.dims")(lambda x, dim, _: x.bool().clone() if dim == [] els
 rewrite("sort.default")(lambda x, dim, down: x.sort(stable=True, dim=dim, descending=down))
 rewrite("_softmax")(lambda x, dim, widen: x.softmax(dim, torch.float32 if widen else None))
 rewrite("_log_softmax")(lambda x, dim, widen: x.log_softmax(dim, torch.float32 if widen else None))
-rewrite("aminmax")(lambda x, dim, keep: (x.amin(axes_of(dim, x.ndim), keep), x.amax(axes_of(dim, x.ndim), keep)))
+rewrite("aminmax")(
+    lambda x, dim, keep: (x.amin(axes_of(dim, x.ndim), keep), x.amax(axes_of(dim, x.ndim), keep))
+)
 
 
 @rewrite("_safe_softmax")
@@ -40,6 +42,8 @@ def _safe_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
 @rewrite("sort.stable")
 def _sort(x: Tensor, is_stable: bool | None, dim: int, down: bool) -> Any:
     """Only a stable sort keeps the padding behind a sample's own extremes."""
+    if not x.ndim or is_one(x.shape[dim]):
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     return NotImplemented if is_stable else x.sort(stable=True, dim=dim, descending=down)
 
 
@@ -148,7 +152,9 @@ def _cdist(a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
 @rewrite("cosine_similarity")
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
     a, b = torch.broadcast_tensors(a, b)
-    return math.prod(x / torch.linalg.vector_norm(x, 2, dim, True).clamp_min(eps) for x in (a, b)).sum(dim)  # type: ignore[attr-defined]
+    return math.prod(
+        x / torch.linalg.vector_norm(x, 2, dim, True).clamp_min(eps) for x in (a, b)
+    ).sum(dim)  # type: ignore[attr-defined]
 
 
 @rewrite("nll_loss_nd nll_loss.default nll_loss2d.default")

@@ -21,7 +21,11 @@ aten = torch.ops.aten
 
 def _overhang(window: Window) -> int:
     """How far the last window may reach beyond the input."""
-    return min(window.after + window.stride - 1, window.reach() - 1) if window.ceil_mode else window.after
+    return (
+        min(window.after + window.stride - 1, window.reach() - 1)
+        if window.ceil_mode
+        else window.after
+    )
 
 
 def _padded(x: Tensor, windows: Sequence[Window], value: float) -> Tensor:
@@ -55,8 +59,12 @@ def _average_pool(rank: int, x: Tensor, *options: Any) -> Any:
     for axis, window in enumerate(windows, 2):
         margin = window.before if counts_padding else 0
         low = steps(y.shape[axis], x, x.ndim - 1 - axis) * window.stride - window.before
-        count = count * ((low + window.kernel).clamp_max(x.shape[axis] + margin) - low.clamp_min(-margin))
-    volume = scalar(math.prod(w.kernel for w in windows), x.device, torch.promote_types(x.dtype, torch.float32))
+        count = count * (
+            (low + window.kernel).clamp_max(x.shape[axis] + margin) - low.clamp_min(-margin)
+        )
+    volume = scalar(
+        math.prod(w.kernel for w in windows), x.device, torch.promote_types(x.dtype, torch.float32)
+    )
     return (y * (volume / (count if divisor is None else divisor))).to(x.dtype)
 
 
@@ -70,7 +78,9 @@ def _pool_by(x: Tensor, places: Sequence[tuple[Tensor, Tensor]], is_max: bool) -
         if not is_max:
             x = x[where].where(is_inside, 0).sum(axis + 1) / is_inside.sum(1)
             continue
-        found = own.reshape([*own.shape, *after]) * stride + (0 if indices is None else indices[where])
+        found = own.reshape([*own.shape, *after]) * stride + (
+            0 if indices is None else indices[where]
+        )
         windows = x[where].masked_fill(~is_inside, worst_value(x.dtype, True))
         x, best = windows.max(axis + 1)
         indices = found.expand(windows.shape).gather(axis + 1, best.unsqueeze(axis + 1))
@@ -102,7 +112,9 @@ for _rank in (1, 2, 3):
     rewrite(f"max_pool{_rank}d_with_indices")(partial(_max_pool_with_indices, _rank))
     rewrite(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     rewrite(f"adaptive_max_pool{_rank}d")(partial(_adaptive_pool, _rank, True))
-    rewrite(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(partial(_adaptive_pool, _rank, False))
+    rewrite(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(
+        partial(_adaptive_pool, _rank, False)
+    )
 
 
 def _cubic(distance: Tensor) -> Tensor:

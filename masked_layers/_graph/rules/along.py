@@ -55,11 +55,16 @@ def _shape_for(op: Any) -> Any:
 
 def _neutral(call: Call, x: Value) -> float:
     value, is_down = NEUTRAL[call.op], call.arguments.get("descending")
-    if call.name == "sort" and x.slot.dtype.is_floating_point and not is_down:
-        return math.nan  # which sorts after infinity
     if value in (_LOWEST, _HIGHEST):
         return worst_value(x.slot.dtype, value == _LOWEST or bool(is_down))
     return value
+
+
+def _sort(x: Tensor, mask: Tensor | None, dim: int, is_down: bool) -> Any:
+    """The padding stays last. ONNX has no stable sort, but the CPU's and its own are stable."""
+    if mask is not None and x.is_floating_point() and not is_down:  # NaN comes after infinity
+        x = x.where(mask | ~x.isnan().any(), math.nan)
+    return x.sort(dim, is_down) if x.is_cpu else x.sort(stable=True, dim=dim, descending=is_down)
 
 
 def _along(call: Call, x: Value, *_: Any) -> list[Value]:
@@ -77,13 +82,18 @@ def _along(call: Call, x: Value, *_: Any) -> list[Value]:
         work = torch.promote_types(call.out.dtype, torch.float32)
         total = data.sum(dim, call.arguments["keepdim"], dtype=work)
         y = (total / call.batch.each(count, len(call.out.shape))).to(call.out.dtype)
+    elif call.name == "sort":
+        mask = call.batch.mask(x.shape) if is_across else None
+        y = call.batch.call(_sort, data, mask, dim, call.arguments["descending"])
     else:
         y = call.run(data, **{name: dim})
     is_tame = x.is_tame and call.name in (_ADDING if is_across else _SMOOTH)
     results = call.give(y, x.is_batched, is_tame)
     if x.rank:
         return results
-    return [own.like(own.data.reshape(call.widths(x.is_batched)), x.is_batched, True) for own in results]
+    return [
+        own.like(own.data.reshape(call.widths(x.is_batched)), x.is_batched, True) for own in results
+    ]
 
 
 RULES.update({op: Rule(_shape_for(op), _along, ()) for op in NEUTRAL})

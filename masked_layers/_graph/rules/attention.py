@@ -44,7 +44,14 @@ def _allowed(call: Call, query: Value, key: Value, mask: Value | None, is_causal
 
 @rule("scaled_dot_product_attention", _attended)
 def _attend(
-    call: Call, query: Value, key: Value, value: Value, mask: Any, dropout: float, is_causal: bool, *_: Any
+    call: Call,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Any,
+    dropout: float,
+    is_causal: bool,
+    *_: Any,
 ) -> list[Value]:
     count, keys = call.out.shape[0], key.shape[2]
     query, key = query.fitted(0, count).tamed(call.needs_grad), key.fitted(0, count).filled(0)

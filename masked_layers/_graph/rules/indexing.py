@@ -19,7 +19,9 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> list[Value]:
     return call.give(y, True, x.is_tame)
 
 
-def _embedded(_: Any, weight: Tensor, ids: Tensor, padding: int, by_frequency: bool, *__: Any) -> Any:
+def _embedded(
+    _: Any, weight: Tensor, ids: Tensor, padding: int, by_frequency: bool, *__: Any
+) -> Any:
     return NotImplemented if by_frequency else [*ids.shape, weight.shape[1]]
 
 
@@ -83,7 +85,11 @@ def _scatter(call: Call, x: Value, dim: int, index: Value, source: Value, *_: An
 
 
 def _searched(_: Any, table: Tensor, x: Tensor, *rest: Any) -> Any:
-    return NotImplemented if is_ragged(*table.shape) or table.ndim > 1 or rest[-1] is not None else x.shape
+    return (
+        NotImplemented
+        if is_ragged(*table.shape) or table.ndim > 1 or rest[-1] is not None
+        else x.shape
+    )
 
 
 @rule("searchsorted.Tensor", _searched)

@@ -25,7 +25,9 @@ def updates_statistics(step: Step) -> bool:
 
 
 @rule("layer_norm", as_first)
-def _layer_norm(call: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float, *_: Any) -> list[Value]:
+def _layer_norm(
+    call: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float, *_: Any
+) -> list[Value]:
     x = x.tamed(call.needs_grad) if eps or not call.needs_grad else x.filled(0)
     return call.give(call.run(x), x.is_batched, x.is_tame and eps > 0)
 

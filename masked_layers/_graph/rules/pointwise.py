@@ -63,7 +63,9 @@ def _is_tame(call: Call, given: list[Value]) -> bool:
 def _promoted(call: Call, values: list[Value]) -> torch.dtype:
     """The dtype in which torch combines them, where scalar tensors count for less."""
     like = [torch.empty([1] * min(x.rank, 1), dtype=x.slot.dtype, device="meta") for x in values]
-    dtype = functools.reduce(lambda a, b: a.to(torch.result_type(a, b)), sorted(like, key=Tensor.dim)[::-1]).dtype
+    dtype = functools.reduce(
+        lambda a, b: a.to(torch.result_type(a, b)), sorted(like, key=Tensor.dim)[::-1]
+    ).dtype
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 

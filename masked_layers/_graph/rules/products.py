@@ -39,11 +39,15 @@ def spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str, str]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
     terms = left.split(",")
-    counts = [rank - len(term) + 3 if "." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
+    counts = [
+        rank - len(term) + 3 if "." in term else 0 for term, rank in zip(terms, ranks, strict=True)
+    ]
     dots = spare[1 : 1 + max(counts)]
     if not arrow:
         right = "..." + "".join(sorted(a for a in left if a.isalpha() and left.count(a) == 1))
-    terms = [own.replace("...", dots[len(dots) - n :]) for own, n in zip(terms, counts, strict=True)]
+    terms = [
+        own.replace("...", dots[len(dots) - n :]) for own, n in zip(terms, counts, strict=True)
+    ]
     return terms, right.replace("...", dots), spare[0]
 
 
@@ -72,5 +76,7 @@ def _einsum(call: Call, equation: str, operands: list[Value], path: Any) -> list
         given.append(x.filled(0) if is_summed else x.tamed(call.needs_grad))
     is_batched = any(x.is_batched for x in given)
     left = ",".join(samples * x.is_batched + term for term, x in zip(terms, given, strict=True))
-    y = call.batch.call(torch.einsum, f"{left}->{samples * is_batched}{result}", *[x.data for x in given])
+    y = call.batch.call(
+        torch.einsum, f"{left}->{samples * is_batched}{result}", *[x.data for x in given]
+    )
     return call.give(y, is_batched, all(x.is_tame for x in given))

@@ -21,7 +21,9 @@ def _recurred(example: Any, x: Tensor, state: Any, *_: Any) -> Shapes:
 def _recur(call: Call, x: Value, state: Any, weights: list[Value], *options: Any) -> list[Value]:
     batch, count = call.batch, call.out.shape[0]
     x = x.fitted(0, count).filled(0)
-    states = [own.fitted(1, count).filled(0) for own in (state if isinstance(state, list) else [state])]
+    states = [
+        own.fitted(1, count).filled(0) for own in (state if isinstance(state, list) else [state])
+    ]
     initial = [own.batched().transpose(0, 1).flatten(1, 2) for own in states]
     lengths = batch.call(torch.full, [batch.count, batch.width(count)], 0, device=batch.device)
     lengths = (lengths + batch.each(x.shape[1], 1)).flatten()

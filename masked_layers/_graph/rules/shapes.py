@@ -124,14 +124,18 @@ def _cat(call: Call, parts: list[Value], dim: int) -> list[Value]:
         parts = [x if axis == dim else x.fitted(axis, size) for x in parts]
     has_gaps = not batch.is_full and any(isinstance(x.shape[dim], Expr) for x in parts[:-1])
     is_batched = has_gaps or any(x.is_batched for x in parts)
-    y = batch.call(torch.cat, [x.batched() if is_batched else x.data for x in parts], dim + is_batched)
+    y = batch.call(
+        torch.cat, [x.batched() if is_batched else x.data for x in parts], dim + is_batched
+    )
     if has_gaps:
         index = steps = batch.steps(shape[dim])
         end: Size = 0
         for x in parts[:-1]:
             end += (own := x.shape[dim])
             if isinstance(own, Expr):
-                index = index + (steps >= batch.each(end, 1)) * (batch.width(own) - batch.each(own, 1))
+                index = index + (steps >= batch.each(end, 1)) * (
+                    batch.width(own) - batch.each(own, 1)
+                )
         y = batch.take(y, dim + 1, index if index is not steps else index[None], len(shape) + 1)
     else:
         have = sum(batch.largest(x.shape[dim]) for x in parts)
@@ -141,7 +145,10 @@ def _cat(call: Call, parts: list[Value], dim: int) -> list[Value]:
 
 def _padded(_: Any, x: Tensor, pad: list[int], value: float) -> list[Any]:
     more = [before + after for before, after in zip(pad[::2], pad[1::2], strict=True)]
-    return [size + own for size, own in zip(x.shape, [*[0] * x.ndim, *more[::-1]][len(more):], strict=True)]
+    return [
+        size + own
+        for size, own in zip(x.shape, [*[0] * x.ndim, *more[::-1]][len(more) :], strict=True)
+    ]
 
 
 @rule("constant_pad_nd", _padded)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._sliding.windows import Window, transposed, windows_of
@@ -17,7 +18,9 @@ def folded(x: Value) -> Data:
 
 
 def unfolded(call: Call, y: Data, size: Any) -> Data:
-    return y.unsqueeze(1) if size == 1 else y.unflatten(0, (call.batch.count, call.batch.width(size)))
+    return (
+        y.unsqueeze(1) if size == 1 else y.unflatten(0, (call.batch.count, call.batch.width(size)))
+    )
 
 
 def convolution_windows(kernel: Sequence[int], options: Sequence[Any]) -> list[Window]:
@@ -73,7 +76,13 @@ def _pool_rule(name: str) -> None:
     @rule(f"{name}1d {name}2d {name}3d", shape)
     def pool(call: Call, x: Value, *options: Any) -> list[Value]:
         """The rewrite has left no window that reaches beyond a padded axis."""
-        return _give(call, x, call.run(folded(x)), pool_windows(x.rank - 2, name, options))
+        windows = pool_windows(x.rank - 2, name, options)
+        if call.name != "max_pool1d" or not call.batch.is_portable:
+            return _give(call, x, call.run(folded(x)), windows)
+        (own,) = windows  # export would fix the length of torch's own
+        pairs = (1, own.kernel), (1, own.stride), (0, own.before), (1, own.dilation)
+        y = call.batch.call(torch.max_pool2d, folded(x).unsqueeze(2), *pairs, own.ceil_mode)
+        return _give(call, x, y.squeeze(2), windows)
 
 
 _pool_rule("max_pool")
@@ -87,7 +96,11 @@ def _resampled(example: Tensor, x: Tensor, *rest: Any) -> Any:
 
 
 _RESAMPLING = [f"upsample_{mode}.vec" for mode in ("linear1d", "bilinear2d", "trilinear3d")]
-_RESAMPLING += [f"{mode}{rank}d.vec" for mode in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+_RESAMPLING += [
+    f"{mode}{rank}d.vec"
+    for mode in ("upsample_nearest", "_upsample_nearest_exact")
+    for rank in (1, 2, 3)
+]
 _RESAMPLING += ["upsample_bicubic2d.vec _upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec"]
 
 
