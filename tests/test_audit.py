@@ -586,7 +586,8 @@ def test_the_report_ends_with_a_line_that_mends_the_model():
     def run(self, x, mask):
         return self.norm(self.loop(self.first(x)).mT).mT
 
-    model = Net(run, first=nn.Linear(5, 6), loop=Stepping(), norm=nn.GroupNorm(2, 6))
+    # In train mode, batch norm keeps mask_model from running the whole model apart by itself.
+    model = Net(run, first=nn.Linear(5, 6), loop=Stepping(), norm=nn.BatchNorm1d(6))
     line = str(audit(model)).splitlines()[-1]
     assert line == "mask_model(model, 'mask', alone=['loop'])"
     assert "forward" not in vars(model.loop)

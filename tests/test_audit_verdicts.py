@@ -38,9 +38,6 @@ def test_transformers_architectures(name):
     report = ml.audit_padding(model, case.inputs(x, mask), "attention_mask")
     assert (report.ok, report.skipped) == (not leaks_by_comparison(case.runner(model), x, mask), [])
     assert (report.leaks[0].module if report.leaks else None) == case.at_fault
-    # The audit's trial of the plain call fails on this model, although the call mends it.
-    options = ", alone=True" if name == "conformer_rotary" else ""
-    assert report.ok or str(report).endswith(f"\nmask_model(model, 'attention_mask'{options})")
-    loops = ["layers.0.mixer", "layers.1.mixer"] if name == "mamba" else []
-    ml.mask_model(model, "attention_mask", alone=loops, if_unsure="raise")
+    assert report.ok or str(report).endswith("\nmask_model(model, 'attention_mask')")
+    ml.mask_model(model, "attention_mask", if_unsure="raise")
     assert not leaks_by_comparison(case.runner(model), x, mask)

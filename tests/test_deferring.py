@@ -1,5 +1,7 @@
 """Rows that stay packed between products: nothing may ever see the placeholder."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -22,10 +24,12 @@ def _always(monkeypatch):
 class Between(nn.Module):
     def __init__(self, run):
         super().__init__()
-        self.first, self.last, self.run, self.passes = nn.Linear(3, 4), nn.Linear(4, 2), run, 0
+        self.first, self.last, self.run, self.calls = nn.Linear(3, 4), nn.Linear(4, 2), run, 0
+        self.tally = SimpleNamespace(passes=0)  # which is no attribute that a restart puts back
 
     def forward(self, x):
-        self.passes += 1
+        self.calls += 1
+        self.tally.passes += 1
         return self.last(self.run(self, self.first(x)))
 
 
@@ -34,9 +38,9 @@ def compare(run, passes=1, mode=torch.enable_grad):
     model, mask = Between(run).double(), ml.lengths_to_mask([5, 2, 1], 6)
     x = torch.randn(3, 6, 3, dtype=torch.float64)
     with mode():
-        wanted, model.passes = model(x[mask][None])[0], 0
+        wanted, model.tally.passes = model(x[mask][None])[0], 0
         found = ml.mask_model(model, if_unsure="raise", skip_padding=True)(x, mask=mask)
-    assert model.passes == passes
+    assert (model.tally.passes, model.calls) == (passes, 2)
     assert found.isfinite().all()
     assert_close(found[mask], wanted)
     if wanted.requires_grad:
@@ -126,7 +130,7 @@ def test_a_tensor_that_the_model_keeps_has_its_gradient():
     (grad,) = torch.autograd.grad(y[0, 0].sum(), model.kept)
     assert_close(grad[0, 0], model.last.weight.sum(0) * (1 - model.kept[0, 0].tanh() ** 2))
     model(torch.randn(2, 5, 3, dtype=torch.float64), mask=ml.lengths_to_mask([5, 2]))
-    assert model.passes == 3  # it has remembered
+    assert model.tally.passes == 3  # it has remembered
 
 
 @pytest.mark.parametrize("is_late", [False, True])
@@ -195,4 +199,4 @@ def test_calls_that_reach_beyond_a_row(run):
     x = torch.randn(2, 5, 3)
     wanted = model(x[1:, :2])
     assert_close(ml.mask_model(model, skip_padding=True)(x, mask=mask)[1:, :2], wanted)
-    assert model.passes == 2  # the sample alone, and the batch at its first try
+    assert model.tally.passes == 2  # the sample alone, and the batch at its first try

@@ -172,7 +172,8 @@ def test_compiled_it_is_right_and_whole_graphs_are_refused():
     model, stock = speech()
     x, mask, where = padded_batch(*SOUNDS)
     torch.compiler.reset()
-    assert_right(torch.compile(model, backend="aot_eager"), stock, x, mask, where)
+    with pytest.warns(UserWarning, match="leaves Speech in eager mode.*masked_vmap"):
+        assert_right(torch.compile(model, backend="aot_eager"), stock, x, mask, where)
     inner = Function(lambda self, x: self.conv(x).amax(2))
     wrapped = ml.mask_model(copy.deepcopy(inner))
     wrapped.conv.compile(backend="aot_eager")
@@ -180,7 +181,7 @@ def test_compiled_it_is_right_and_whole_graphs_are_refused():
     torch.compiler.reset()
     with pytest.raises(RuntimeError):
         torch.compile(model, backend="aot_eager", fullgraph=True)(x, mask=mask)
-    with pytest.raises(RuntimeError, match="eager mode only"):
+    with pytest.raises(RuntimeError, match="eager mode only.*masked_vmap"):
         torch.export.export(model, (x.detach(),), {"mask": mask}, strict=False)
 
 
@@ -259,6 +260,7 @@ def test_two_stages_of_one_padded_length_keep_their_own_masks():
 def test_an_unknown_mask_is_an_error_that_names_the_layer_and_the_way_out(run, reason):
     x, mask, _ = padded_batch(*SOUNDS)
     model = ml.mask_model(Function(lambda self, x: self.conv(run(x))), if_unsure="ignore")
+    model.norm = nn.BatchNorm1d(4)  # so that the samples cannot run apart
     with pytest.raises(RuntimeError, match=rf"conv \(Conv1d\).*{reason}.*alone=True.*MaskedSeq"):
         model(x, mask=mask)
 

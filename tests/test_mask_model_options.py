@@ -29,14 +29,15 @@ def with_a_loop():
 
 def test_it_warns_once_with_the_module_the_call_the_reason_and_the_way_out():
     model, (x, mask, _) = ml.mask_model(with_a_loop()), padded_batch([[12], [7]], [12])
-    message = r"^mask_model cannot vouch for __getitem__ in 1 \(Function\): .*loop.*alone=\['1'\]"
+    model[0] = nn.BatchNorm1d(4).double()  # so that the samples cannot run apart
+    message = r"^mask_model cannot vouch for a size in 1 \(Function\): .*plain.*alone=\['1'\]"
     with pytest.warns(UserWarning, match=message) as caught:
         model(x, mask=mask), model(x, mask=mask)
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(RuntimeError, match=message):
         ml.mask_model(model, if_unsure="raise")(x, mask=mask)
     ml.mask_model(model, if_unsure="ignore")(x, mask=mask)
-    ml.mask_model(model, if_unsure="raise")(x[:1], mask=mask[:1])  # which has no padding
+    ml.mask_model(model, if_unsure="raise")(x[[0, 0]], mask=mask[[0, 0]])  # which has no padding
 
 
 @SIDES

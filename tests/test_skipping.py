@@ -40,9 +40,7 @@ def flops(job):
 
 
 @pytest.mark.slow(cases=16)
-@pytest.mark.parametrize(
-    "name", [name for name in MODELS if name not in ("cell_loop", "length_regulator")]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_whole_models_stay_as_they_are_alone(name, always):
     case = MODELS[name]
     model, (x, mask) = case.model(), case.batch()
@@ -129,7 +127,7 @@ def test_large_images_run_apart_only_if_the_samples_never_meet(meets, monkeypatc
         ml.pair_mask(ml.lengths_to_mask([9, 4]), ml.lengths_to_mask([5, 8])),
     )
     wanted = last(torch.cat([model[:3](x[:1, :, :, :5]), model[:3](x[1:, :, :4])]))
-    model[0].register_forward_hook(lambda _, __, y: sizes.append(len(y)))
+    monkeypatch.setattr(model[2], "forward", lambda y: sizes.append(len(y)) or y.flatten(1))
     ml.mask_model(model, skip_padding=True)
     assert_close([model(x, mask=mask) for _ in range(2)], [wanted] * 2)
     assert sizes == ([2, 2] if meets else [2, 1, 1])

@@ -3,6 +3,8 @@
 import math
 from math import log2
 
+import einops
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -56,6 +58,12 @@ READERS = {
     "inner": in_an_inner_module,
     "numel": lambda x: x.sum((1, 2))[:, None] / x.shape[1:].numel(),
     "list": lambda x: x * len([0] * x.shape[2]),
+    "half": lambda x: x[..., int(0.5 * x.shape[2]), None] + x,
+    "root": lambda x: x * math.sqrt(2 / x.shape[2]),
+    "lookup": lambda x: x * {7: 2.0, 9: 3.0}.get(x.shape[2], 1.0),
+    "index": lambda x: x * [*range(20)][x.shape[2]],
+    "string": lambda x: x * len(f"{x.shape[2]}"),
+    "numpy": lambda x: x * float(numpy.sqrt(x.shape[2])),
     "vmap": lambda x: torch.vmap(lambda row: row.mean(1))(x),
 }
 
@@ -63,7 +71,7 @@ READERS = {
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", READERS)
 def test_a_size_that_python_reads_runs_the_samples_apart(name, side):
-    assert_as_alone(READERS[name], side)
+    assert_as_alone(READERS[name], side, route="apart")
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -78,12 +86,23 @@ def test_other_sizes_and_torchs_log_raise_no_alarm():
     def run(x):
         length, channels = x.shape[2], x.shape[1]
         for _ in range(x.shape[0] + x.size(1) + channels):
-            x = torch.log(x.square() + length) / math.log(x.shape[1]) + x.numel()
+            x = torch.log(x.square() + length) / math.log(x.shape[1])
         return x
 
     model = nn.Sequential(nn.BatchNorm1d(4), Function(run)).double()
     x, mask, _ = padded_batch([[12], [7]], [12])
     assert ml.mask_model(model, if_unsure="raise")(x, mask=mask).isfinite().all()
+
+
+def test_a_size_passes_for_an_int_and_einops_does_without_its_cache():
+    def run(x):
+        n = x.shape[2]
+        assert isinstance(n, int)
+        assert isinstance(n / 2, float)
+        y = einops.rearrange(x, "b (h d) n -> b h n d", h=2)
+        return einops.reduce(y, "b h n d -> b (h d)", "sum") * (1.0 / n)
+
+    assert_as_alone(run, "left", route="batch")
 
 
 def test_a_torchscript_function_runs_on_each_sample():

@@ -1,6 +1,7 @@
 """Each rule of mask_model on its own example, against the samples alone."""
 
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import masked_layers as ml
-from masked_layers._tracking import passes, rules
+from masked_layers._tracking import passes, rules, tracker
 from masked_layers._tracking.registry import RULES
 
 from .alone import padded_batch
@@ -27,6 +28,10 @@ class Function(nn.Module):
         return self.run(x)
 
 
+def route_of(model):
+    return "apart" if model.forward.settings.apart else "batch"
+
+
 def own_part(batched, alone, row, side):
     """The sample's part of an output whose batch comes first."""
     ends = [
@@ -36,11 +41,12 @@ def own_part(batched, alone, row, side):
     return batched[(slice(row, row + 1), *ends[1:])]
 
 
-def assert_as_alone(run, side, lengths=LENGTHS, size=13, **options):
+def assert_as_alone(run, side, lengths=LENGTHS, size=13, route=None, **options):
     """In value, length and gradient, with NaN in the padding."""
     x, mask, where = padded_batch(lengths, [size], side)
     model = ml.mask_model(Function(run).eval(), **{"if_unsure": "raise"} | options)
     batched, found, wanted = tree_leaves(model(x, mask=mask)), [], []
+    assert route in (None, route_of(model))
     for row, box in enumerate(where):
         alone = tree_leaves(run(x[(slice(row, row + 1), slice(None), *box)]))
         found += [own_part(y, own, row, side) for y, own in zip(batched, alone, strict=True)]
@@ -72,9 +78,21 @@ WHOLLY_APART = (
     ids=[rule.name for rule in (*RULES.values(), rules.primitives.RULE)],
 )
 def test_a_rules_example(function, rule, side, monkeypatch):
-    if not rule.name.endswith(WHOLLY_APART):  # or running apart would hide a rule's faults
-        monkeypatch.setattr(passes.Pass, "_may_run_apart", lambda _: False)
-    assert_as_alone(lambda x: rule.example(function, x), side)
+    if rule.name == "Tensor.cuda" and not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
+    called, stock = [], tracker.Tracker.call
+
+    def call(self, func, *rest):
+        called.append(func)
+        return stock(self, func, *rest)
+
+    monkeypatch.setattr(tracker.Tracker, "call", call)
+    # Running apart would hide a rule's faults.
+    route = None if rule.name.endswith(WHOLLY_APART) else "batch"
+    assert_as_alone(lambda x: rule.example(function, x), side, route=route)
+    assert function is None or any(
+        RULES.get(own) and RULES[own].follow is rule.follow for own in called
+    )
 
 
 CALLS = [
@@ -102,7 +120,7 @@ def sweepable():
     for function in torch.overrides.get_testing_overrides():
         name = torch.overrides.resolve_name(function) or ""
         if name and not NOT_COMPARABLE.search(name) and "__set" not in name:
-            yield pytest.param(function, id=name)
+            yield function
 
 
 def results_alone(run):
@@ -117,10 +135,7 @@ def results_alone(run):
         return False
 
 
-@pytest.mark.slow(cases=300)
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("function", list(sweepable()))
-def test_every_function_of_torchs_is_right_or_unsure(function):
+def verdicts(function):
     for call in CALLS:
 
         def run(x, call=call):
@@ -132,3 +147,15 @@ def test_every_function_of_torchs_is_right_or_unsure(function):
             except RuntimeError as error:
                 if not str(error).startswith("mask_model"):
                     raise
+                yield "unsure"
+            else:
+                yield "right"
+
+
+@pytest.mark.slow(cases=1)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", range(5))
+def test_every_function_of_torchs_is_right_or_unsure_and_most_have_a_rule(part, monkeypatch):
+    monkeypatch.setattr(passes.Pass, "_may_run_apart", lambda _: False)
+    found = Counter(own for function in list(sweepable())[part::5] for own in verdicts(function))
+    assert found["right"] > max(3 * found["unsure"], 50)

@@ -5,6 +5,7 @@ import io
 import logging
 import random
 
+import einx
 import pytest
 import torch
 from torch import nn
@@ -15,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import masked_layers as ml
 from masked_layers._graph import runner
 
-from .architectures import ARCHITECTURES
-from .one_by_one import assert_matches, pad, routes
+from .architectures import ARCHITECTURES, text
+from .one_by_one import PACKINGS, assert_matches, packing, pad, routes
 from .ranks import run_ranks
 
 X = {"mask": {"x": 1}}
@@ -307,7 +308,7 @@ def test_a_batch_of_empty_samples_gives_zeros_with_zero_gradients():
     )
     y.sum().backward()
     assert y.shape == (2, 5, 3)
-    assert not (y.any() or mask.any() or model.norm.num_batches_tracked)
+    assert (y.any(), mask.any(), model.norm.num_batches_tracked) == (False, False, 0)
     assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
@@ -543,6 +544,34 @@ def test_a_bad_call_names_its_cause(masks, given, error, message):
     batched = ml.masked_vmap(lambda x, gives=None, **_: {"y": x, "extra": gives}, masks)
     with pytest.raises(error, match=message):
         batched(torch.ones(2, 3, 4), **given)
+
+
+@pytest.mark.parametrize("way", PACKINGS)
+def test_a_mixture_of_experts_goes_into_one_graph(way):
+    own = text("MixtralModel", num_key_value_heads=2, num_local_experts=4, use_cache=False)
+    model, samples = own.build(), [own.make(1, n) for n in own.lengths]
+    batched = ml.masked_vmap(model, {"attention_mask": {"input_ids": 1}}, fullgraph=True)
+    with packing(way):
+        result = batched(**own.inputs(*pad(samples, [1])))
+    assert_matches(result, each(model, samples), [*model.parameters()], rtol=1e-3, atol=1e-4)
+
+
+def test_einx_and_int_leave_a_length_symbolic_and_are_put_back():
+    def model(x):
+        steps = torch.arange(int(x.shape[1]))
+        distances = einx.subtract("j, i -> 1 i j", steps, steps).to(x) / float(x.shape[1])
+        return einx.where("b n, b n d, -> b n d", x[..., 0] > 0, distances @ x, 0.0)
+
+    stock = einx.where
+    with routes() as taken:
+        check(ml.masked_vmap(model, X), model, sequences((7, 4, 9)))
+    assert (taken, einx.where, "int" in globals()) == ({"graphs": 1, "looped": 0}, stock, False)
+
+
+def test_batch_norm_in_eval_mode_has_its_true_gradient_for_one_sample():
+    norm, x = nn.BatchNorm2d(3).double().eval(), torch.randn(1, 3, 2, 4).double().requires_grad_()
+    batched = ml.masked_vmap(lambda x: norm(x).flatten(2).mT * torch.arange(3), {"mask": {"x": 3}})
+    assert torch.autograd.gradcheck(lambda x: batched(x, torch.ones(1, 4))[0], [x])
 
 
 def ddp_rank(rank, size):

@@ -122,7 +122,7 @@ def test_it_reads_no_value_on_the_meta_device(rnn):
     )
 
 
-SEVERAL = ("int(0.5 * n)", "[n % 3]", "if n >", "min(n,")
+SEVERAL = ("[n % 3]", "if n >", "min(n,")
 
 
 def own_samples(*lengths, dtype=torch.float64):

@@ -28,7 +28,10 @@ REFUSED = {
         ["_native_batch_norm_legit", "_native_batch_norm_legit_no_training"],
         "only the compiler calls it: a model's batch norm is captured whole",
     ),
-    **dict.fromkeys(["sym_size", "sym_numel", "sym_stride", "sym_storage_offset"], ASKS_A_SIZE),
+    **dict.fromkeys(
+        ["sym_size", "sym_numel", "sym_stride", "sym_storage_offset", "sym_is_contiguous"],
+        ASKS_A_SIZE,
+    ),
 }
 
 
@@ -41,7 +44,12 @@ def test_each_core_operator_is_covered_or_refused_for_a_reason():
     left = {
         tracing.name_of(op)
         for op in core
-        if not (rules.rule_for(op) or op in registry.REWRITES or op in tracing.decompositions())
+        if not (
+            rules.rule_for(op)
+            or op in registry.REWRITES
+            or op in tracing.decompositions()
+            or tracing.is_composite(op)
+        )
     }
     assert {name for name in left if not name.endswith("_backward")} == set(REFUSED), IN_BACKWARD
 

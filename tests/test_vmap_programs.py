@@ -12,7 +12,7 @@ from .one_by_one import PACKINGS, assert_matches, packing, pad, routes
 from .programs import IDIOMS, model_of, random_program, random_samples
 
 # Python insists on one plain number here, so a graph holds for a few lengths only.
-SEVERAL_GRAPHS = ("int(0.5 * n)", "[n % 3]")
+SEVERAL_GRAPHS = ("[n % 3]",)
 
 
 def check(model, samples, side, run=None):

@@ -8,11 +8,14 @@ import masked_layers as ml
 
 from . import models
 from .models import IDIOMS, MODELS, TRANSFORMERS, is_as_alone
+from .test_tracking_rules import route_of
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:transformers", "ignore::UserWarning:torch"
 )
-UNSURE = ("cell_loop", "length_regulator")
+# The rest are followed on the whole batch.
+APART = """cell_loop length_regulator unet_padded_if_needed long_convolution own_lengths first_half
+    root_of_length relative_time longformer canine sew_d bit mobilenet_v1 dinov2 swin focalnet"""
 
 
 def check(name, alone):
@@ -20,11 +23,10 @@ def check(name, alone):
     model, (x, mask) = case.model(), case.batch()
     wanted = case.alone(model, x, mask)
     ml.mask_model(model, case.mask, alone=alone, if_unsure="raise")
-    if name in UNSURE and not alone:
-        with pytest.raises(RuntimeError, match="^mask_model cannot vouch.*alone=True"):
-            case.run(model, x, mask, is_masked=True)
-    else:
-        assert is_as_alone(case.run(model, x, mask, is_masked=True), wanted, model)
+    assert is_as_alone(case.run(model, x, mask, is_masked=True), wanted, model)
+    assert route_of(model) == ("apart" if name in APART.split() and not alone else "batch"), (
+        model.forward.settings.apart
+    )
 
 
 @pytest.mark.parametrize("alone", [False, True])
@@ -92,6 +94,7 @@ def test_bit_takes_a_batch_of_one():
     assert is_as_alone(case.run(model, x, mask, is_masked=True), wanted, model)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("skip_padding", [False, True])
 def test_generating_with_a_cache_gives_the_stock_tokens(skip_padding):
     model, mask = (
@@ -104,9 +107,20 @@ def test_generating_with_a_cache_gives_the_stock_tokens(skip_padding):
         "max_new_tokens": 4,
     }
     wanted = model.generate(**given)
-    ml.mask_model(model, "attention_mask", skip_padding=skip_padding)
-    with pytest.warns(UserWarning, match="as it does with a cache"):
-        assert torch.equal(model.generate(**given), wanted)
+    masks = (
+        {"attention_mask": {"input_ids": 1, "position_ids": 1}}
+        if skip_padding
+        else "attention_mask"
+    )
+    ml.mask_model(model, masks, skip_padding=skip_padding)
+    assert torch.equal(model.generate(**given), wanted)
+    cache = model(given["input_ids"], attention_mask=mask.long(), use_cache=True).past_key_values
+    step = {
+        "past_key_values": cache,
+        "attention_mask": torch.nn.functional.pad(mask, (0, 1), value=1),
+    }
+    with pytest.warns(UserWarning, match="from a cache.*positions.*use_cache=False"):
+        model(given["input_ids"][:, :1], **step)
 
 
 def test_samples_that_run_alone_do_not_share_a_cache():

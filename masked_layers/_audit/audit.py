@@ -1,26 +1,30 @@
 """The audit's two entry points."""
 
 import inspect
+import time
+import warnings
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, get_args
 
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_integers, check_non_negative
+from .._samples.declaration import MaskMeans, Masks, parse
 from .._samples.state import State
-from .._tracking.inputs import MaskMeans
+from .._samples.inference import spelled
 from .._tracking.model import MaskedForward
 from .batch import Batch, PaddedAxes
 from .probes import run_probes
 from .remedy import Trials
-from .report import PaddingReport
+from .report import PaddingReport, merged
 
 
 def audit_padding(
     model: nn.Module,
     inputs: Mapping[str, Any],
-    mask: str | Tensor | None,
+    mask: str | Tensor | Masks | None,
     *,
     padded_axes: PaddedAxes | None = None,
     fixed: Collection[str] = (),
@@ -38,7 +42,8 @@ def audit_padding(
         model: Any module, called as `model(**inputs)`.
         inputs: The keyword arguments for one padded batch.
         mask: `[batch, length, ...]` with true included: the name of one of the inputs, or a
-            tensor if the model takes no such mask.
+            tensor if the model takes no such mask. Or a declaration as in `mask_model`, whose
+            masks are among the inputs, and are audited in turn.
         padded_axes: The padded axes of an input, by its name, where shapes leave that open:
             `{"pair": (1, 2)}`, or `()` for none. By default it is the axis of the mask's length.
         fixed: Names of inputs whose padding must keep its content, such as ids from which the
@@ -80,23 +85,65 @@ def audit_padding(
                 "mask may be None only with segments=: without padding there is nothing to audit."
             )
         mask, mask_means = ids >= 0, "included"
-    batch = Batch(inputs, mask, padded_axes or {}, fixed, mask_means)
-    if ids is not None and ids.shape != batch.shape:
-        raise ValueError(
-            f"segments must have the mask's shape {[*batch.shape]}, got {[*ids.shape]}."
+    taken = inspect.signature(type(model).forward).parameters
+    declared = parse(mask, mask_means, None) if isinstance(mask, Mapping) else None
+    if declared and padded_axes:
+        raise ValueError("A declaration says which axes are padded, so leave padded_axes out.")
+
+    def batches(given: Mapping[str, Any], own: Any) -> dict[str, Batch]:
+        if declared is None:
+            return {"": Batch(given, own, padded_axes or {}, fixed, mask_means, taken)}
+        return {
+            name: Batch(given, name, _axes_under(name, declared, given), fixed, mask_means)
+            for name in [name for name in declared if given.get(name) is not None] or declared
+        }
+
+    def audit(each: dict[str, Batch], title: str) -> PaddingReport:
+        return merged(
+            {n: run_probes(state, b, train, tolerance, ids, title) for n, b in each.items()}
         )
-    state = State(model, batch.device)
-    with state.isolated():
-        report = run_probes(state, batch, train, tolerance, ids, "Auditing")
-        if report.leaks:
-            report.nan_leaks.clear()  # NaN follows every leak, which says nothing new
-        if any(leak.probe != "segments" for leak in report.leaks):
-            name = mask if isinstance(mask, str) else _free_keyword(model, inputs)
-            given = inputs if isinstance(mask, str) else {**inputs, name: mask}
-            batch = Batch(given, name, padded_axes or {}, fixed, mask_means)
-            again = partial(run_probes, state, batch, train, tolerance, ids, "Trying mask_model")
-            Trials(state, report, again, name, name not in inputs, mask_means).advise()
+
+    first = next(iter((found := batches(inputs, mask)).values()))
+    if ids is not None and ids.shape != first.shape:
+        raise ValueError(
+            f"segments must have the mask's shape {[*first.shape]}, got {[*ids.shape]}."
+        )
+    name = mask if isinstance(mask, str) else _free_keyword(model, inputs)
+    state, start = State(model, first.device), time.monotonic()
+    # A mask that the model does not take is only the audit's to read.
+    with state.isolated(), _ignoring(model, [own for own in declared or () if own not in taken]):
+        report = audit(found, "Auditing")
+    if report.leaks:
+        report.nan_leaks.clear()  # NaN follows every leak, which says nothing new
+    report.skipped += [
+        f"the padding of {own}, which has the mask's length but is taken for another sequence's. "
+        f"To say what is padded, pass a declaration such as {spelled({name: first.covered(name)})}."
+        for own in first.passed_over
+    ]
+    if any(leak.probe != "segments" for leak in report.leaks):
+        given = {**inputs, name: mask} if isinstance(mask, Tensor) else inputs
+        again = partial(audit, batches(given, name), "Trying mask_model")
+        spelled_out = declared or {name: {n: a for n, a in first.covered(name).items() if a}}
+        ways = [spelled_out] if declared or padded_axes else [name, spelled_out]
+        added = name if isinstance(mask, Tensor) else None
+        with state.isolated():
+            Trials(state, report, again, ways, added, mask_means, time.monotonic() - start).advise()
     return report
+
+
+def _axes_under(mask: str, declared: Masks, inputs: Mapping[str, Any]) -> PaddedAxes:
+    if inputs.get(mask) is not None and not declared[mask].keys() & inputs.keys():
+        raise ValueError(f"{mask} covers {[*declared[mask]]}, but the inputs are {[*inputs]}.")
+    return {name: declared[mask].get(name, ()) for name in inputs if name != mask}
+
+
+def _ignoring(model: nn.Module, names: list[str]) -> AbstractContextManager[Any]:
+    if not names or isinstance(vars(model).get("forward"), MaskedForward):
+        return nullcontext()
+    return model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {n: x for n, x in kwargs.items() if n not in names}),
+        with_kwargs=True,
+    )
 
 
 def _segment_ids(segments: str | Tensor | None, inputs: Mapping[str, Any]) -> Tensor | None:
@@ -121,7 +168,7 @@ def _free_keyword(model: nn.Module, inputs: Mapping[str, Any]) -> str:
 def assert_padding_invariant(
     model: nn.Module,
     inputs: Mapping[str, Any],
-    mask: str | Tensor | None,
+    mask: str | Tensor | Masks | None,
     *,
     padded_axes: PaddedAxes | None = None,
     fixed: Collection[str] = (),
@@ -133,7 +180,8 @@ def assert_padding_invariant(
 ) -> None:
     """Run `audit_padding`, and raise an `AssertionError` with its report unless that is `ok`.
 
-    With `nan_safe`, a model that only NaN padding disturbs fails too.
+    With `nan_safe`, a model that only NaN padding disturbs fails too. If no sample could be run
+    without its padding, a warning says what was not checked.
 
     Example:
         >>> inputs = {"input": torch.randn(2, 6, 3)}
@@ -153,3 +201,5 @@ def assert_padding_invariant(
     )
     if not report.ok or (nan_safe and report.nan_leaks):
         raise AssertionError(str(report))
+    if report._unchecked_amounts():
+        warnings.warn(str(report), stacklevel=2)

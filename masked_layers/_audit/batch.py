@@ -10,7 +10,15 @@ from torch import Tensor
 from .._core.checks import check_tensor
 from .._core.runtime import pytree
 from .._functional.masks import lengths_to_mask
-from .._tracking.inputs import MaskMeans, read_mask
+from .._samples import extents
+from .._samples.declaration import MaskMeans
+from .._samples.inference import (
+    POSITIONS,
+    belongs_elsewhere,
+    counts_the_padding,
+    first_axes,
+    is_a_mask,
+)
 from .region import Region
 from .trace import Key
 
@@ -53,7 +61,9 @@ class Batch:
         padded_axes: PaddedAxes,
         fixed: Collection[str],
         mask_means: MaskMeans = "included",
+        taken: Collection[str] = (),
     ) -> None:
+        """`taken` are the names of the model's arguments."""
         if not isinstance(inputs, Mapping):
             raise TypeError(
                 f"inputs must be a dict of the model's keyword arguments, got "
@@ -83,15 +93,30 @@ class Batch:
         self._counts = self._included.unsqueeze(-1).flatten(2).any(2).sum(1)  # along the first axis
         leaves, self._structure = pytree.tree_flatten_with_path(dict(inputs), self._is_lengths)
         self._leaves: list[Any] = []
+        self.passed_over: list[str] = []  # inputs of the mask's length that go with another
         for path, leaf in leaves:
             if isinstance(leaf, Tensor) or self._is_lengths(leaf):
                 name = path[0].key  # type: ignore[attr-defined]
                 container = None if isinstance(leaf, Tensor) else type(leaf)
-                leaf = self._describe(name, torch.as_tensor(leaf).detach(), padded_axes.get(name))
+                told, tensor = padded_axes.get(name), torch.as_tensor(leaf).detach()
+                leaf = self._describe(name, tensor, told)
+                if (
+                    told is None
+                    and leaf.axes
+                    and mask_name
+                    and belongs_elsewhere(name, *mask_name, inputs, taken)
+                ):
+                    leaf.axes = []
+                    self.passed_over.append(name)
                 leaf.container, leaf.without_padding = container, self._without_padding(leaf.tensor)
-                if name not in (*fixed, *mask_name) and not name.endswith("mask"):
+                if name not in (*fixed, *mask_name) and not is_a_mask(name):
                     leaf.fillers = self._find_fillers(leaf)
             self._leaves.append(leaf)
+
+    def covered(self, mask: str) -> dict[str, list[int]]:
+        """The padded axes of each input."""
+        inputs = [leaf for leaf in self._leaves if isinstance(leaf, _Input) and leaf.name != mask]
+        return {leaf.name: leaf.axes for leaf in inputs}
 
     def _is_lengths(self, value: Any) -> bool:
         """Whether it is a Python list of lengths, of which each sample must get its own."""
@@ -134,10 +159,7 @@ class Batch:
         batch_axis = 0 if shape[:1] == [self.size] else None
         if batch_axis is None and shape[:2] == [*lengths, self.size]:
             batch_axis = 1
-        runs = [list(range(start, start + len(lengths))) for start in range(len(shape))]
-        runs = [
-            run for run in runs if shape[run[0] : run[-1] + 1] == lengths and batch_axis not in run
-        ]
+        runs = [list(range(a, a + len(lengths))) for a in first_axes(shape, lengths, [batch_axis])]
         if len(runs) > 1 and lengths != [1]:
             raise ValueError(
                 f"Input {name!r} of shape {shape} has several axes of the padded size {lengths}. "
@@ -152,14 +174,13 @@ class Batch:
         """Values that are valid for this input, because its included positions hold them."""
         if not source.axes or source.tensor.dtype == torch.bool or source.tensor.is_complex():
             return None
-        numbers = torch.arange(source.tensor.shape[-1], device=source.tensor.device)
-        if source.name == "position_ids" and (source.tensor == numbers).all():
+        if counts_the_padding(source.name, source.tensor):
             return None
-        found, is_a_mask = [], True
+        found, is_the_mask = [], True
         for sample, region in self.regions.items():
             values = source.of_sample(sample)
             included = source.included(region).expand_as(values)
-            is_a_mask &= torch.equal(values, included.to(values.dtype))
+            is_the_mask &= torch.equal(values, included.to(values.dtype))
             if values.is_floating_point():
                 finite = values[included & values.isfinite()]
                 found += [torch.stack(torch.aminmax(finite))] if len(finite) else []
@@ -167,7 +188,7 @@ class Batch:
                 return None
             else:
                 found.append(values[included].unique())
-        if is_a_mask or not found:
+        if is_the_mask or not found:
             return None
         fillers = torch.cat(found).unique()
         if not fillers.is_floating_point():
@@ -225,16 +246,21 @@ class Batch:
 
 
 def _included(given: Any, means: MaskMeans, inputs: Mapping[str, Any], told: PaddedAxes) -> Tensor:
-    if means != "lengths":
+    if not extents.is_numbers(means):
         check_tensor("mask", given)
-        return read_mask("mask", given, means)
-    lengths = torch.as_tensor(given).cpu()
-    longest = int(lengths.max())
+        return extents.included("mask", given.detach().cpu(), means)
     sizes = [
         inputs[name].shape[axes if isinstance(axes, int) else axes[0]]
         for name, axes in told.items()
         if axes != ()
     ]
+    if means == "fractions":  # of axis 1 of the first input, as in SpeechBrain
+        sizes = sizes or [x.shape[1] for x in inputs.values() if getattr(x, "ndim", 0) > 1]
+        return lengths_to_mask(
+            extents.read_numbers("mask", given, means, sizes[0]).lengths, sizes[0]
+        )
+    lengths = torch.as_tensor(given).cpu()
+    longest = int(lengths.max())
     found = {
         size
         for x in inputs.values()
@@ -311,10 +337,8 @@ class Sample:
     def _crop(self, source: _Input, values: Tensor) -> Tensor:
         if source.without_padding is not None and 0 in self.region.cropped:
             return torch.full_like(values, source.without_padding)
-        if source.name == "position_ids" and source.axes:
-            numbers = torch.arange(values.shape[-1], device=values.device)
-            if (values == numbers).all():  # they count the padding, which alone is not there
-                values = values - self.region.lines[0].start
+        if source.axes and counts_the_padding(source.name, values):
+            values = values - self.region.lines[0].start
         for number, axis in enumerate(source.axes):
             line = self.region.lines[number % len(self.region.lines)]
             values = values.narrow(axis, line.start, line.span)
@@ -332,7 +356,7 @@ class Sample:
         """With other values at the included positions."""
 
         def alter(source: _Input, values: Tensor) -> Tensor:
-            if source.name != "position_ids":
+            if source.name != POSITIONS:
                 values = _redraw(source, values, self.number, self.region, False)
             return self._crop(source, values) if is_cropped else values
 

@@ -67,12 +67,20 @@ class PaddingReport:
     def ok(self) -> bool:
         return bool(self.checked) and not self.leaks
 
+    def _unchecked_amounts(self) -> bool:
+        """Most leaks show only when a sample runs without its padding."""
+        return any(reason.startswith(("amount", "each sample")) for reason in self.skipped)
+
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
         if self.leaks:
             lines = ["Padding leaks in:", *(f"  {leak}" for leak in self.leaks)]
+        elif self.checked and self._unchecked_amounts():
+            lines = [
+                f"The audit is incomplete. These probes found no leak: {', '.join(self.checked)}."
+            ]
         elif self.checked:
             lines = [f"No padding leak found. Probes: {', '.join(self.checked)}."]
         else:
@@ -82,6 +90,19 @@ class PaddingReport:
             lines += [f"  {leak}" for leak in self.nan_leaks]
         lines += [f"Not checked: {reason}" for reason in self.skipped]
         return "\n".join(lines + [self._remedy] * bool(self._remedy))
+
+
+def merged(reports: dict[str, PaddingReport]) -> PaddingReport:
+    """Of one audit for each mask."""
+    if len(reports) == 1:
+        return next(iter(reports.values()))
+    whole = PaddingReport()
+    for mask, report in reports.items():
+        for own, found in ((whole.leaks, report.leaks), (whole.nan_leaks, report.nan_leaks)):
+            own += [leak for leak in found if all(leak.module != old.module for old in own)]
+        whole.checked = [name for name in _PROBES if name in whole.checked + report.checked]
+        whole.skipped += [f"{reason.removesuffix('.')}, for {mask}." for reason in report.skipped]
+    return whole
 
 
 class Findings:

@@ -3,6 +3,7 @@
 All use of torch's private names is in this file. Those that only save time have a public stand-in.
 """
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -158,6 +159,35 @@ def _scan(step: Callable[..., Any], state: Any, inputs: Sequence[Tensor]) -> Any
     return scan(step, state, inputs)
 
 
+@functools.cache
+def _rms_eps(dtype: torch.dtype) -> float:
+    """Whether it is that of the dtype or of float32 depends on torch's version, so ask torch."""
+    x = torch.full([1], 2.0**-10, dtype=dtype, device="cpu")
+    options = [torch.finfo(own).eps for own in (dtype, torch.promote_types(dtype, torch.float32))]
+    found = torch.rms_norm(x, [1])
+    return min(options, key=lambda eps: float((torch.rms_norm(x, [1], eps=eps) - found).abs()))
+
+
+def rms_eps(x: Tensor) -> float:
+    """The default of `rms_norm`."""
+    return _rms_eps(x.dtype)
+
+
+def are_saves_hooked() -> bool:
+    """Whether something, such as gradient checkpointing, counts what autograd saves."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def structure_of(module: nn.Module) -> tuple[Any, ...]:
+    """It changes if a forward sets the module up, as a lazy one does."""
+    tables = module._parameters, module._modules, module._forward_hooks, module._forward_pre_hooks
+    return type(module), *map(len, tables)
+
+
 def version_of(tensor: Tensor) -> int:
     """A number that every change in place raises."""
     return tensor._version
@@ -166,6 +196,10 @@ def version_of(tensor: Tensor) -> int:
 def has_forward_hooks(module: nn.Module) -> bool:
     """Whether calling it runs more than its `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -16,8 +16,9 @@ from .._core.runtime import BatchNorm
 from .._core.symbols import symbolic
 from .._nn.normalization import MaskedBatchNorm
 from .._samples.declaration import call_with
-from .functions import Functions, symbolic_math
+from .functions import Functions, symbolic_python
 from .graph import Graph
+from .libraries import symbolic_einx
 from .loop import Lengths, Outputs
 from .lowering import Variant
 from .recorder import Recorder, model_line
@@ -69,7 +70,12 @@ def _counters(modules: nn.Module) -> dict[tuple[int, str], Any]:
 
 
 def _record(
-    model: Model, samples: Samples, row: int, modules: nn.Module, for_any_grad: bool
+    model: Model,
+    samples: Samples,
+    row: int,
+    modules: nn.Module,
+    for_any_grad: bool,
+    namespaces: Any,
 ) -> Graph:
     own = dict(zip(_symbols(samples), samples.lengths[row], strict=True))
     trace = Trace(own, torch.is_grad_enabled())
@@ -91,7 +97,13 @@ def _record(
         trace.inputs.append(tensors[-1].cell.slot)
     draws, counters = _python_draws(), _counters(modules)
     try:
-        with tracing.recording(), symbolic_math(), Functions(recorder), recorder:
+        with (
+            tracing.recording(),
+            symbolic_python(namespaces),
+            symbolic_einx(),
+            Functions(recorder),
+            recorder,
+        ):
             outputs = run_one(model, samples, tensors, [symbolic(recorder, n) for n in lengths])
             trace.outputs = [recorder.traced(x).cell.slot for x in outputs.tensors if x is not None]
     except Exception as error:
@@ -186,9 +198,19 @@ def capture(
     wanted = rehearse(model, samples, rows[0], None, modules)
     if any(isinstance(m, MaskedBatchNorm) and m.training for m in modules.modules()):
         raise RefusalError("its MaskedBatchNorm would see one sample. Use torch's batch norm")
-    with on_scratch(modules, samples.device):
-        graph = _record(model, samples, rows[0], modules, for_any_grad)
-    _check(graph, samples, rows[0], wanted, modules)
+    graph, namespaces = None, dict[int, Any]()
+    # Where int() has fixed a length, record again with an int that leaves it symbolic.
+    while graph is None or graph.trace.converting.keys() - namespaces.keys():
+        namespaces |= {} if graph is None else graph.trace.converting
+        try:
+            with on_scratch(modules, samples.device):
+                wider = _record(model, samples, rows[0], modules, for_any_grad, namespaces.values())
+            _check(wider, samples, rows[0], wanted, modules)
+        except RefusalError:
+            if graph is None:
+                raise
+        else:
+            graph = wider
     last = [row for row in rows if graph.serves(samples.lengths[row])][-1]
     if samples.lengths[last] != samples.lengths[rows[0]]:
         _check(graph, samples, last, rehearse(model, samples, last, None, modules), modules)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -169,11 +169,10 @@ class Functions(TorchFunctionMode):
             return self._read(func, self._recorder.traced(args[0]), args[1:], kwargs)
         if func == Tensor.requires_grad.__get__ and isinstance(args[0], Traced):  # type: ignore[attr-defined]
             return self._recorder.traced(args[0]).cell.slot.needs_grad
-        if func in _WITH_SIZES and any(
-            isinstance(n, SYMBOLIC) for n in pytree.tree_leaves((args, kwargs))
-        ):
-            if (result := _WITH_SIZES[func](*args, **kwargs)) is not NotImplemented:
-                return result
+        given = pytree.tree_leaves((args, kwargs)) if func in _WITH_SIZES else ()
+        has_sizes = any(isinstance(number, SYMBOLIC) for number in given)
+        if has_sizes and (result := _WITH_SIZES[func](*args, **kwargs)) is not NotImplemented:
+            return result
         if func in _RECURRENT and torch.is_autocast_enabled(args[0].device.type):
             args = self._autocast(func, args)
         return (batch_norm if func is F.batch_norm else func)(*args, **kwargs)
@@ -199,9 +198,29 @@ def _symbolic_log(number: Any, base: float = math.e) -> Any:
     return torch.sym_float(number).__sym_log2__() / math.log2(base)
 
 
+class _Conversion(type):
+    """Stands for `int` or `float`, and leaves a size symbolic."""
+
+    plain: type
+    convert: Callable[[Any], Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_size = len(args) == 1 and isinstance(args[0], (torch.SymInt, torch.SymFloat))
+        return cls.convert(*args) if is_size else cls.plain(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, (cls.plain, torch.SymInt if cls.plain is int else torch.SymFloat))
+
+
+_CONVERSIONS = {
+    plain.__name__: _Conversion(plain.__name__, (plain,), {"plain": plain, "convert": convert})
+    for plain, convert in ((int, torch.sym_int), (float, torch.sym_float))
+}
+
+
 @contextmanager
-def symbolic_math() -> Iterator[None]:
-    """Python's `math` would ask a length for one plain number."""
+def symbolic_python(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """`math` would ask a length for one plain number, and so do `int` and `float` in these."""
 
     def either(plain: Any, symbolic: Any) -> Any:
         return lambda x, *rest: (symbolic if isinstance(x, SYMBOLIC) else plain)(x, *rest)
@@ -211,4 +230,8 @@ def symbolic_math() -> Iterator[None]:
         for name, symbolic in (stand_ins | {"log": _symbolic_log}).items():
             undo.callback(setattr, math, name, plain := getattr(math, name))
             setattr(math, name, either(plain, symbolic))
+        for namespace in namespaces:
+            for name in _CONVERSIONS.keys() - namespace.keys():
+                undo.callback(namespace.pop, name)
+                namespace[name] = _CONVERSIONS[name]
         yield

@@ -6,6 +6,7 @@ Each tensor that the model holds has symbolic sizes, and the real values of an e
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import islice, pairwise
 from types import FrameType
 from typing import Any
 
@@ -75,6 +76,10 @@ class Recorder(tracing.DispatchMode):
             self._guard(value if number else sizes.apply("not", value))
         elif self.is_recording:
             self._guard(sizes.apply("eq", value, number))
+            for (inner, _), (outer, _) in pairwise(islice(_stack(), 6)):
+                is_asked = inner.f_code.co_name in ("__int__", "__float__")
+                if is_asked and not outer.f_globals.get("__name__", "").startswith("torch"):
+                    self.trace.converting[id(outer.f_globals)] = outer.f_globals
         return number
 
     def _example(self, value: Any) -> Any:
@@ -160,9 +165,8 @@ class Recorder(tracing.DispatchMode):
 
     def _dispatch(self, op: Operator, arguments: dict[str, Any]) -> Any:
         tensors = [x for x in leaves(arguments.values()) if isinstance(x, Traced)]
-        if self.trace.has_grad and tracing.is_in_autograd_function():
-            if any(x.cell.slot.needs_grad for x in tensors):
-                raise self.refuse("it uses an autograd function, whose backward a graph would lose")
+        if tracing.is_in_autograd_function() and any(x.cell.slot.needs_grad for x in tensors):
+            raise self.refuse("it uses an autograd function, whose backward a graph would lose")
         if tracing.written_by(op):
             with self:
                 return writes.in_place(self, op, arguments)

@@ -10,7 +10,7 @@ from .trace import Slot, Step, leaves
 
 _ON_OTHER_AXES = {"linear", "layer_norm", "embedding", "permute", "batch_norm", "dropout"}
 _ON_OTHER_AXES |= {"view_as_real", "view_as_complex"}
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_IN_SMALL_PARTS = {"lstm", "gru", "rnn_tanh", "rnn_relu", "_grouped_mm", "grouped_mm_fallback"}
 
 
 def has_one_padded_axis(slot: Slot) -> bool:
@@ -18,8 +18,8 @@ def has_one_padded_axis(slot: Slot) -> bool:
 
 
 def needs_the_batch(step: Step) -> bool:
-    """An RNN's steps are too small to be taken one sample at a time."""
-    return mixes_samples(step) or name_of(step.op) in _RECURRENT
+    """The products of an RNN or of experts are too small to be taken one sample at a time."""
+    return mixes_samples(step) or name_of(step.op) in _IN_SMALL_PARTS
 
 
 def _lines_up(x: Slot, out: Slot) -> bool:

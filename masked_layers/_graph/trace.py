@@ -78,6 +78,8 @@ class Trace:
     outputs: list[Slot] = field(default_factory=list)
     effects: list[Step] = field(default_factory=list)  # batch norm's, on its buffers
     guards: dict[Expr, str] = field(default_factory=dict)  # conditions, and the model's line
+    # The globals of the code that has called int() or float() on a size, by their id.
+    converting: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     def failed_guard(self, lengths: tuple[int, ...]) -> Expr | None:
         """They are in order, so that none divides by a size that an earlier one rules out."""

@@ -86,7 +86,7 @@ def _is_same(a: Any, b: Any) -> bool:
     return bool((a == b).all() if hasattr(a, "all") else a == b)
 
 
-def _refill(container: Any, saved: Any) -> None:
+def refill(container: Any, saved: Any) -> None:
     if isinstance(container, dict):
         if list(container) == list(saved) and all(container[k] is v for k, v in saved.items()):
             return  # some dicts are frozen
@@ -123,9 +123,9 @@ class State:
         with ExitStack() as undo:
             for value in held_by(self.model):
                 if isinstance(value, dict):
-                    undo.callback(_refill, value, dict(value))
+                    undo.callback(refill, value, dict(value))
                 elif isinstance(value, (list, set, deque)):
-                    undo.callback(_refill, value, copy.copy(value))
+                    undo.callback(refill, value, copy.copy(value))
                 elif isinstance(value, torch.jit.ScriptModule):
                     undo.callback(setattr, value, "training", value.training)
                 elif numpy and isinstance(value, numpy.ndarray) and value.flags.writeable:

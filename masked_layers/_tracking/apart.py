@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from .._core.runtime import pytree
 from .._sliding.spans import beside
+from .effects import Snapshot
 from .layout import Factor, Layout, Lengths, Samples, UnsureError
-from .sizes import BatchSize, Varying, each_of
+from .sizes import BatchSize, Varying, carried, each_of, plain
 
 if TYPE_CHECKING:
     from .tracker import Tracker
@@ -43,6 +44,12 @@ def holds_state(value: Any) -> bool:
     return hasattr(value, "__dict__") and not (
         callable(value) or isinstance(value, (Tensor, int, float))
     )
+
+
+def holders_in(value: Any, depth: int = 2) -> list[Any]:
+    """The objects such as a key-value cache, and those within them."""
+    found = [leaf for leaf in pytree.tree_leaves(value) if holds_state(leaf)] if depth else []
+    return found + [inner for own in found for inner in holders_in(vars(own), depth - 1)]
 
 
 def leaves_of(value: Any) -> list[Any]:
@@ -84,14 +91,14 @@ class Apart:
         tracker, sample = self._tracker, self.order[row]
 
         def own(value: Any) -> Any:
-            if isinstance(value, BatchSize):
+            if isinstance(value := carried(value), BatchSize):
                 return copies
             if isinstance(value, Varying) and is_cropped:
                 if value.spans_batch:
                     raise UnsureError("it is given a product of the batch size and a padded size")
                 return each_of(value, tracker.token, tracker.count)[sample]
             if not isinstance(value, Tensor):
-                return value
+                return plain(value)
             layout = tracker.layout(value)
             if layout.each is not None:
                 return layout.each[sample]
@@ -170,7 +177,13 @@ def call_apart(tracker: "Tracker", function: Callable[..., Any], args: Any, kwar
         axes = [a for a in axes if parts[0].shape[a] == 1] or axes[:1] * (axes[:1] == [0])
         if not axes or (len(axes) > 1 and count > 1):
             raise UnsureError("its result has no plain batch axis")
-        return apart.join(parts, axes[0], like.shape)
+        y = apart.join(parts, axes[0], like.shape)
+        is_view = (
+            args
+            and isinstance(args[0], Tensor)
+            and like.untyped_storage() is args[0].untyped_storage()
+        )
+        return tracker.memory.copied(y, args[0]) if is_view else y
 
     return mapped(join, whole)
 
@@ -178,18 +191,17 @@ def call_apart(tracker: "Tracker", function: Callable[..., Any], args: Any, kwar
 @contextmanager
 def _without_a_trace(module: nn.Module) -> Iterator[None]:
     """For a run that only shows shapes."""
-    saved = [(buffer, buffer.clone()) for buffer in module.buffers()] if module.training else []
+    before = Snapshot(module.modules())
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         try:
             yield
         finally:
-            for buffer, values in saved:
-                buffer.data.copy_(values)
+            before.restore()
 
 
-def _shapes(module: nn.Module, run: Callable[[Any], Any], arguments: Any, count: int) -> list[Any]:
+def _shapes(module: nn.Module, run: Callable[..., Any], arguments: Any, count: int) -> list[Any]:
     with suppress(Exception), _without_a_trace(module):
-        shapes = [getattr(leaf, "shape", None) for leaf in leaves_of(run(arguments))]
+        shapes = [getattr(leaf, "shape", None) for leaf in leaves_of(run(arguments, True))]
         if len(shapes) == count:
             return shapes
     return [None] * count
@@ -204,8 +216,15 @@ def can_run(module: nn.Module, run: Callable[[Any], Any], apart: Apart) -> bool:
     return False
 
 
-def module_apart(module: nn.Module, run: Callable[[Any], Any], apart: Apart) -> tuple[Any, bool]:
-    """A module's result, and whether it holds a loss, which is the mean of the samples' own."""
+class TogetherError(Exception):
+    """The model's result for a batch is not its results for the samples, side by side."""
+
+
+def module_apart(module: nn.Module, run: Callable[..., Any], apart: Apart, is_asked: bool) -> Any:
+    """Only where the user has asked for it is a loss the mean of the samples' own.
+
+    `run` takes a sample's arguments, and whether only the shapes of its result are wanted.
+    """
     results = [run(apart.arguments(row)) for row in apart.rows]
     leaves = [leaves_of(result) for result in results]
     if len({len(own) for own in leaves}) > 1:
@@ -221,7 +240,7 @@ def module_apart(module: nn.Module, run: Callable[[Any], Any], apart: Apart) -> 
         doubled = _shapes(module, run, apart.arguments(first, copies=2), len(columns))
     if any(max(holds.each) < holds.size for holds in apart.lengths):
         padded = _shapes(module, run, apart.arguments(first, is_cropped=False), len(columns))
-    joined, has_loss = [], False
+    joined = []
     for parts, twice, sizes in zip(columns, doubled, padded, strict=True):
         own = parts[0]
         if not isinstance(own, Tensor):
@@ -229,15 +248,18 @@ def module_apart(module: nn.Module, run: Callable[[Any], Any], apart: Apart) -> 
         elif not (own.ndim or twice or own.is_floating_point()) and len({*map(int, parts)}) == 1:
             joined.append(own)  # a setting, such as a window's width
         elif not any(part.ndim for part in parts) and not twice:
-            has_loss = has_loss or len(parts) > 1
+            if len(parts) > 1 and not is_asked:
+                raise TogetherError
             stacked = torch.stack(parts)
             joined.append(stacked.mean() if own.is_floating_point() else stacked.sum())
         elif twice == own.shape and all(torch.equal(own, part) for part in parts):
             joined.append(own)  # it has nothing to do with the batch
+        elif not is_asked and sum(a != b for a, b in zip(twice or (), own.shape, strict=False)) > 1:
+            raise TogetherError  # as each sample against each other is
         else:
             joined.append(apart.join(parts, _batch_axis(own, twice, apart), sizes or ()))
     remaining = iter(joined)
-    return mapped(lambda _: next(remaining), results[0]), has_loss
+    return mapped(lambda _: next(remaining), results[0])
 
 
 def _batch_axis(own: Tensor, twice: torch.Size | None, apart: Apart) -> int | None:

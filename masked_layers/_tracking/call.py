@@ -1,28 +1,90 @@
 """One call of a torch function, as a rule sees it."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from .._sliding import spans
-from .layout import ApartError, Factor, Layout, Lengths, Samples, UnsureError, compressed
-from .sizes import BatchSize, Varying, each_of, plain
+from .layout import (
+    ApartError,
+    Factor,
+    Layout,
+    Lengths,
+    MixingError,
+    Samples,
+    UnsureError,
+    compressed,
+)
+from .memory import Memory
+from .sizes import BatchSize, Owner, Varying, carried, compute, each_of, plain, varying
 
-if TYPE_CHECKING:
-    from .tracker import Tracker
+# A model that has an attention mask masks these itself.
+_OF_ATTENTION = {"scaled_dot_product_attention", "softmax", "matmul", "bmm", "baddbmm", "einsum"}
 
 # A tensor, and a label for each of its axes. Axes with one label meet, as in einsum.
 Labelled = tuple[Tensor, Sequence[Hashable]]
 
 
+def _of_the_pass(name: str) -> Any:
+    return property(attrgetter(f"_tracker.{name}"))
+
+
+class Follower(Owner, Protocol):
+    """What a call needs of the pass that it is made in."""
+
+    count: int
+    first_lengths: Lengths
+    is_training: bool  # whether the pass began with gradients on
+    is_in_train_mode: bool
+    has_mended: bool
+    memory: Memory
+    skipper: Any  # None unless the padding may be skipped
+    packings: dict[int, tuple[Tensor, Layout]]
+    counts: dict[int, str]  # the whole numbers among the model's arguments, and their names
+
+    def layout(self, tensor: Any) -> Layout: ...
+    def knows(self, tensor: Tensor) -> bool: ...
+    def note(self, tensor: Tensor, layout: Layout) -> None: ...
+    def doubt(self, holds: Lengths | Samples) -> None: ...
+    def call_paused(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def check_backward_follows(self) -> None: ...
+
+
 class Call:
     def __init__(
-        self, tracker: "Tracker", function: Callable[..., Any], args: Any, kwargs: Any
+        self, tracker: Follower, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> None:
-        self.tracker, self.function, self.args, self.kwargs = tracker, function, args, kwargs
-        self.layout = tracker.layout
+        self._tracker, self.function, self.args, self.kwargs = tracker, function, args, kwargs
+        self.layout, self.count, self.alive = tracker.layout, tracker.count, tracker.alive
+
+    is_training = _of_the_pass("is_training")
+    memory = _of_the_pass("memory")
+    skipper = _of_the_pass("skipper")
+    packings = _of_the_pass("packings")
+    counts = _of_the_pass("counts")
+    knows = _of_the_pass("knows")
+    doubt = _of_the_pass("doubt")
+    follow = _of_the_pass("call_paused")  # for a rule that is made of other calls
+    check_backward_follows = _of_the_pass("check_backward_follows")
+
+    def compute(self, function: Callable[..., Any], *numbers: Any) -> Any:
+        """Arithmetic on sizes."""
+        return compute(self._tracker, function, *numbers)
+
+    def varying(self, value: Any, each: Sequence[Any], *origin: Any) -> Any:
+        return varying(value, each, self._tracker.token, *origin)
+
+    def batch_size(self, samples: Samples) -> BatchSize:
+        size = BatchSize(samples.size)
+        size.samples, size.token = samples, self._tracker.token
+        return size
+
+    def mends(self) -> None:
+        """Note that the model's own attention mask would not have been enough."""
+        self._tracker.has_mended = True
 
     @property
     def name(self) -> str:
@@ -42,33 +104,38 @@ class Call:
         """Note the layout of a tensor, or of each in a tuple."""
         for part in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(part, Tensor):
-                self.tracker.note(part, layout)
+                self._tracker.note(part, layout)
         return result
 
     def each(self, number: Any) -> tuple[Any, ...]:
         """What a number, or a scalar tensor, would be for each sample alone."""
         if isinstance(number, Tensor):
             own = self.layout(number).each
-            return tuple(own.tolist()) if own is not None else (number.item(),) * self.tracker.count
+            return (
+                tuple(own.tolist()) if own is not None else (number.item(),) * self._tracker.count
+            )
         if getattr(number, "spans_batch", False):
             raise UnsureError("it is given a product of the batch size and a padded size")
-        return each_of(number, self.tracker.token, self.tracker.count)
+        return each_of(number, self._tracker.token, self._tracker.count)
 
     def varies(self, number: Any) -> bool:
         if isinstance(number, Tensor):
             return self.layout(number).each is not None
-        return isinstance(number, Varying) and number.token is self.tracker.token
+        number = carried(number)
+        return isinstance(number, Varying) and number.token is self._tracker.token
 
     def axis_of_size(self, size: Any) -> Lengths | Samples | None:
         """What an axis holds that is made with this size."""
-        if isinstance(size, BatchSize) and size.token is self.tracker.token:
+        if isinstance(size, BatchSize) and size.token is self._tracker.token:
             return size.samples
         if not self.varies(size):
             return None
         return self.new_lengths(self.each(size), int(plain(size)), getattr(size, "source", None))
 
-    def new_lengths(self, each: Sequence[int], size: int, like: Lengths | None = None) -> Lengths:
-        return (like or self.tracker.first_lengths).resized(each, size)
+    def new_lengths(
+        self, each: Sequence[int], size: int, like: Lengths | None = None, stride: int = 1
+    ) -> Lengths:
+        return (like or self._tracker.first_lengths).resized(each, size, stride)
 
     def mask(self, x: Tensor, axes: Collection[int] | None = None) -> Tensor | None:
         """The mask of `x`, on the CPU, or None if it has no padding along these axes."""
@@ -76,7 +143,9 @@ class Call:
         along = layout.padded(axes)
         if not along or (layout.present is None and all(is_full(factor) for factor in along)):
             return None
-        self.tracker.check_backward_follows()
+        self.check_backward_follows()
+        if not (self.name in _OF_ATTENTION or axes is None or layout.is_mask):
+            self.mends()
         for factor in along:
             if (guess := getattr(factor.holds, "guess", None)) is not None:
                 guess.is_used = True
@@ -91,10 +160,10 @@ class Call:
         layout = self.layout(x)
         for factor in layout.padded(axes):
             if not is_full(factor):
-                self.tracker.doubt(factor.holds)
+                self._tracker.doubt(factor.holds)
                 raise UnsureError("a weight of a fixed size runs over a padded axis", loses=True)
         if layout.has_batch_in(axes):
-            raise UnsureError("a weight runs over the samples", loses=True)
+            raise MixingError("a weight runs over the samples", loses=True)
 
     def meet(self, operands: Sequence[Labelled], labels: Sequence[Hashable]) -> Layout:
         """The layout of a result with these labels, once the operands are seen to agree."""
@@ -124,8 +193,8 @@ class Call:
                     present = moved if present is None else compressed(present & moved)
         is_pooled = any(layout.is_pooled for layout in layouts)
         result = Layout(tuple(factors), present)
-        if is_pooled and result.batch() and not self.tracker.model.training:
-            raise UnsureError("it gives each sample a statistic of the whole batch, in eval mode")
+        if is_pooled and result.batch() and not self._tracker.is_in_train_mode:
+            raise MixingError("it gives each sample a statistic of the whole batch, in eval mode")
         return result._replace(is_pooled=is_pooled and not result.batch())
 
     def _check_follows(
@@ -141,7 +210,7 @@ class Call:
             if isinstance(holds, Lengths) and inner not in own and not holds.is_full():
                 if not x.requires_grad and _includes_all(x, labels, held):
                     return
-                self.tracker.doubt(holds)
+                self._tracker.doubt(holds)
                 raise ApartError(
                     "it lines a padded axis up with an axis whose size did not come from the "
                     "padded tensor's shape"
@@ -176,7 +245,7 @@ def _join(known: dict[int, Lengths | Samples], new: Lengths | Samples, inner: in
         return
     if not (isinstance(old, Lengths) and isinstance(new, Lengths)):
         if old != new:
-            raise UnsureError("it combines tensors whose samples lie in other orders", loses=True)
+            raise MixingError("it combines tensors whose samples lie in other orders", loses=True)
         return
     if not old.agrees_with(new):
         raise UnsureError(
@@ -207,6 +276,11 @@ def fill(x: Tensor, mask: Tensor, value: float = 0) -> Tensor:
     if x.is_complex():
         return torch.where(spans.beside(mask, x), x, value)
     return spans.fill(x, mask, value)
+
+
+def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`gather` keeps its input for backward, and the model may yet write to `x`."""
+    return spans.take(x.clone() if x.requires_grad else x, axis, index)
 
 
 def axes_of(dim: Any, rank: int) -> list[int]:

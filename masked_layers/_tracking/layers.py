@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from .._core import runtime
 from .._core.alignment import as_bool, with_rank
 from .._sliding.spans import beside
-from .inputs import Padding, rolled
+from .inputs import Masks, Padding, rolled
 from .layout import Factor, Layout, compressed
 from .model import check_eager
 from .passes import Pass
-from .tracker import Settings, Tracker, watched_by
+from .settings import Settings
+from .tracker import Tracker, watched_by
 
 Masked = tuple[Tensor, Tensor]
 
@@ -25,8 +26,7 @@ def run_layer(
     Masks have their tensor's rank.
     """
     check_eager(layer, mask)
-    padding = Padding("mask", mask, "included")
-    if padding.is_absent():
+    if mask.all() or all(size == 1 for size in mask.shape[1:]):
         y = run(x)
         if not isinstance(y, Tensor):
             return y, None
@@ -36,7 +36,9 @@ def run_layer(
                 -1, *[n if m > 1 else 1 for n, m in zip(y.shape, mask.shape, strict=True)][1:]
             )
         return y, new
-    own = Pass(layer, lambda given: run(given["x"]), {"x": x, "mask": mask}, padding, Settings())
+    own = Pass(
+        layer, lambda given: run(given["x"]), {"x": x, "mask": mask}, Masks(("mask",)), Settings()
+    )
     y = own.result()
     if not isinstance(y, Tensor) or (layout := own.layouts[0]).lost_in is not None:
         return y, None
@@ -61,7 +63,7 @@ def run_by_own_mask(
             mask = own if mask is None else with_rank(as_bool(mask), own.ndim) & own
         y, new = forward(x, mask)
         padding, batch = (
-            Padding("mask", new, "included"),
+            Padding.of("mask", new, "included"),
             layout.batch() or tracker.layout(mask).batch(),
         )
         axes = [axis for axis in range(1, new.ndim) if new.shape[axis] != 1]

@@ -22,6 +22,10 @@ class UnsureError(Exception):
         self.reason, self.loses = reason, loses
 
 
+class MixingError(UnsureError):
+    """The samples meet, so that running them apart would give another result."""
+
+
 class ApartError(UnsureError):
     """The samples need different shapes or code paths, so they can only be run one by one."""
 
@@ -104,7 +108,6 @@ class Layout(NamedTuple):
     is_mask: bool = False  # whether it was made of the model's mask and nothing else
     is_pooled: bool = False  # whether it was reduced over the samples
     each: Tensor | None = None  # what such a scalar would be for each sample alone
-    is_copy: bool = False  # whether it is a copy, where alone it would be a view
 
     def padded(self, axes: Collection[int] | None = None) -> list[Factor]:
         return [
@@ -112,6 +115,19 @@ class Layout(NamedTuple):
             for factor in self.factors
             if isinstance(factor.holds, Lengths) and (axes is None or factor.axis in axes)
         ]
+
+    def lengths_held(self) -> list[Lengths]:
+        return [factor.holds for factor in self.factors if isinstance(factor.holds, Lengths)]
+
+    def placed_as(self, given: dict[tuple[tuple[int, ...], int], Lengths]) -> "Layout":
+        """An axis that has an input's lengths lies where that input's did."""
+        factors = [
+            f._replace(holds=given.get((f.holds.each, f.holds.size), f.holds))
+            if isinstance(f.holds, Lengths) and f.holds not in given.values()
+            else f
+            for f in self.factors
+        ]
+        return self._replace(factors=tuple(factors))
 
     def batch(self) -> Factor | None:
         found = [factor for factor in self.factors if isinstance(factor.holds, Samples)]

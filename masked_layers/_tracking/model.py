@@ -1,7 +1,9 @@
 """Masking a model that the user did not write."""
 
+import functools
 import inspect
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
@@ -9,11 +11,14 @@ from torch import Tensor, nn
 
 from .._core import runtime
 from .._core.checks import check_choice, check_flag
+from .._samples.declaration import Arguments, Declaration, MaskMeans, parse
+from .._samples.declaration import Masks as Declared
 from .apart import Apart, module_apart
-from .inputs import MaskMeans, Padding
+from .inputs import Masks
 from .layout import UnsureError
 from .passes import Pass
-from .tracker import IfUnsure, Settings, current, watched_by
+from .settings import IfUnsure, Settings
+from .tracker import current, watched_by
 
 Model = TypeVar("Model", bound=nn.Module)
 Alone = Literal[True, False] | str | type[nn.Module] | Iterable[str | type[nn.Module]]
@@ -21,7 +26,7 @@ Alone = Literal[True, False] | str | type[nn.Module] | Iterable[str | type[nn.Mo
 
 def mask_model(
     model: Model,
-    mask: str = "mask",
+    mask: str | Declared = "mask",
     *,
     mask_means: MaskMeans = "included",
     alone: Alone = (),
@@ -37,10 +42,12 @@ def mask_model(
     Args:
         model: Any module. It runs in eager mode when it is given a mask, which an accelerator
             waits for once.
-        mask: The argument of `forward` that holds the mask `[N, *]`. If there is none of that name,
-            it is added as a keyword. The inputs' padded axes are those of the mask's lengths.
-        mask_means: How that argument reads: "included" (true includes), "padding" (true excludes,
-            as in torch's `key_padding_mask`), or "lengths" (integers `[N]`).
+        mask: For each mask's argument name, the inputs that it covers and their padded axes, as in
+            `{"mask": {"x": 1}}`. With one name only, the padded axes are those of the mask's
+            lengths. A mask that `forward` does not take is added as a keyword.
+        mask_means: How the masks read: "included" (true includes), "padding" (true excludes, as in
+            torch's `key_padding_mask`), "lengths" (integers `[N]`), or "fractions" (`[N]`, as
+            shares of the padded width).
         alone: Submodules to run on each sample with its padding cut off, by name or class. True is
             the whole model. A loss that they return is the mean of the samples' own, and a batch
             norm within them takes each sample as a batch of its own.
@@ -61,9 +68,9 @@ def mask_model(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    if not isinstance(mask, str) or not mask.isidentifier():
+    if not (isinstance(mask, Mapping) or (isinstance(mask, str) and mask.isidentifier())):
         raise TypeError(
-            f"mask must be the name of an argument, got {type(mask).__name__} {mask!r:.40}. "
+            f"mask must be the name of an argument, or a declaration, got {type(mask).__name__} {mask!r:.40}. "
             "The mask itself goes to the model's call."
         )
     check_choice("mask_means", mask_means, get_args(MaskMeans))
@@ -81,13 +88,21 @@ def mask_model(
                 f"mask_model cannot see into the TorchScript module {name or 'that was given'}. "
                 "Use the Python module that it was made of, or name its parent in alone=."
             )
+    own = vars(model).get("forward")
+    forward = MaskedForward(model, own.inner if isinstance(own, MaskedForward) else own)
+    forward.covered = None if isinstance(mask, str) else parse(mask, mask_means, forward.stock())
+    forward.name = mask if isinstance(mask, str) else next(iter(mask))
+    if isinstance(own, MaskedForward) and (dropped := {*own.names} - {*forward.names}):
+        warnings.warn(
+            f"This call of mask_model replaces an earlier one, so {sorted(dropped)} no longer masks "
+            'anything. For several masks, declare them in one call: {"mask": {"x": 1}, ...}.',
+            stacklevel=2,
+        )
     for module in model.modules():
         if isinstance(own := vars(module).get("forward"), AloneForward):
             own.remove()
         if module in chosen and module is not model:
             module.forward = AloneForward(module)
-    own = vars(model).get("forward")
-    forward = MaskedForward(model, mask, own.inner if isinstance(own, MaskedForward) else own)
     forward.mask_means, forward.is_alone = mask_means, model in chosen
     forward.settings = Settings(if_unsure, skip_padding)
     model.forward = forward
@@ -139,9 +154,13 @@ class AloneForward:
             try:
                 apart = Apart(tracker, (args, kwargs))
                 if apart.rows and apart.lengths:
+                    tracker.has_mended = True
                     return module_apart(
-                        self.module, lambda own: self.__wrapped__(*own[0], **own[1]), apart
-                    )[0]
+                        self.module,
+                        lambda own, *_: self.__wrapped__(*own[0], **own[1]),
+                        apart,
+                        True,
+                    )
             except UnsureError:  # the call that lost the layout has said so
                 pass
         return self.__wrapped__(*args, **kwargs)
@@ -153,14 +172,20 @@ class MaskedForward:
     # For a pickle that was made before there were options.
     mask_means: MaskMeans = "included"
     is_alone = False
+    covered: Declaration | None = None
+    name = "mask"  # the first mask's
 
-    def __init__(self, model: nn.Module, name: str, inner: Callable[..., Any] | None) -> None:
-        self.model, self.name, self.inner, self.settings = model, name, inner, Settings()
+    def __init__(self, model: nn.Module, inner: Callable[..., Any] | None) -> None:
+        self.model, self.inner, self.settings = model, inner, Settings()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"settings": Settings()} | state)
 
-    def _forward(self) -> Callable[..., Any]:
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.covered or [self.name])
+
+    def stock(self) -> Callable[..., Any]:
         return self.inner or type(self.model).forward.__get__(self.model)
 
     @property
@@ -171,49 +196,81 @@ class MaskedForward:
     @property
     def __signature__(self) -> inspect.Signature:
         """Trainers read it to choose the columns that they pass."""
-        signature = inspect.signature(self._forward())
-        if self.name in signature.parameters:
-            return signature
-        added = inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=None)
-        parameters = sorted([*signature.parameters.values(), added], key=lambda p: p.kind)
+        signature, keyword = inspect.signature(self.stock()), inspect.Parameter.KEYWORD_ONLY
+        added = [inspect.Parameter(name, keyword, default=None) for name in self._arguments.added]
+        parameters = sorted([*signature.parameters.values(), *added], key=lambda p: p.kind)
         return signature.replace(parameters=parameters)
 
+    @functools.cached_property
+    def _arguments(self) -> Arguments:
+        return Arguments(self.stock(), self.names)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arguments"}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.name not in kwargs and len(args) < 2:
-            return self._forward()(*args, **kwargs)
+        if (
+            torch.compiler.is_compiling()
+            and len(args) < 2
+            and not any(n in kwargs for n in self.names)
+        ):
+            return self.stock()(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            _tell_uncompiled(self)
         return self._call_with_mask(args, kwargs)
 
     @runtime.uncompiled
     def _call_with_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = self._forward()
-        parameters = inspect.signature(forward).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        names += [f"argument {number}" for number in range(len(names), len(args))]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        takes_mask = any(p.name == self.name or p.kind == p.VAR_KEYWORD for p in parameters)
+        forward, arguments, outer = self.stock(), self._arguments, current()
+        given = arguments.bind(args, kwargs)
+        # Under one name, a forward with **kwargs has always been given its mask.
+        is_passed_on = arguments.has_keywords and self.covered is None
+        left_out = [] if is_passed_on else arguments.added
+        positional = [name for name in list(given)[: len(args)] if name not in arguments.added]
 
         def run(values: dict[str, Any]) -> Any:
-            named = {name: values[name] for name in kwargs if takes_mask or name != self.name}
-            return forward(*[values[name] for name in names[: len(args)]], **named)
+            named = {n: values[n] for n in given if n not in positional and n not in left_out}
+            return forward(*[values[name] for name in positional], **named)
 
-        mask, outer = given.get(self.name), current()
-        if mask is None or (outer is not None and outer.layout(mask).is_mask):
+        found = [given[name] for name in self.names if given.get(name) is not None]
+        if found or any(name in given for name in arguments.added):
+            self.settings.has_seen_a_mask = True
+        elif not self.settings.has_seen_a_mask and outer is None:
+            self._tell_unmasked(given)
+        if not found or (outer is not None and outer.layout(found[0]).is_mask):
             return run(given)
-        check_eager(self.model, mask)
+        check_eager(self.model, found[0])
+        masks = Masks(self.names, self.mask_means, self.covered, tuple(arguments.named))
+        ordered = {name: given[name] for name in arguments.positional if name in given} | given
         with watched_by(None):
             if outer is not None:
                 outer.deferred.stop()
-            padding = Padding(self.name, mask, self.mask_means)
-        if padding.is_absent():
-            return run(given)
-        ordered = {name: given[name] for name in names if name in given} | given
-        with watched_by(None):
-            return Pass(self.model, run, ordered, padding, self.settings).result(self.is_alone)
+            return Pass(self.model, run, ordered, masks, self.settings).result(self.is_alone)
+
+    def _tell_unmasked(self, given: dict[str, Any]) -> None:
+        first = next((x for x in given.values() if isinstance(x, Tensor) and x.ndim > 1), None)
+        if first is not None and runtime.is_eager() and len(first) > 1:
+            self.settings.tell(
+                "unmasked",
+                f"mask_model has no effect on {type(self.model).__name__} so far: it gets a batch "
+                f"with the arguments {list(given)}, but has never been given {self.name}. Check "
+                "that name, and that your tokenizer or processor returns the mask.",
+            )
+
+
+@runtime.uncompiled
+def _tell_uncompiled(forward: MaskedForward) -> None:
+    """To compile a model on padded batches, use masked_vmap."""
+    forward.settings.tell(
+        "compiled",
+        f"torch.compile leaves {type(forward.model).__name__} in eager mode while mask_model "
+        "follows its mask. To compile a model on padded batches, use masked_vmap.",
+    )
 
 
 def check_eager(model: nn.Module, mask: Any) -> None:
     if not runtime.is_eager() or (isinstance(mask, Tensor) and mask.is_meta):
         raise RuntimeError(
             f"The mask inside {type(model).__name__} is followed in eager mode only, and not under "
-            "export, tracing or torch.func. For those, build it of MaskedSequential."
+            "export, tracing or torch.func. For those, use masked_vmap(model, masks).capture(...)."
         )

@@ -12,35 +12,41 @@ from .._functional.rows import Rows
 from .._functional.span_attention import attend_batch, plan_batch
 from .._sliding.cropped import convolve_each
 from .._sliding.windows import Window
-from .call import Call
+from .call import Call, is_sure
 from .layout import Layout
 
 Run = Callable[[Tensor], Tensor]
 
 
+class Skipper:
+    """What one pass has skipped, and its plans, for which every layer asks again."""
+
+    def __init__(self, deferred: Any) -> None:
+        self.deferred, self.has_skipped = deferred, False
+        self._plans: dict[object, Any] = {}
+
+    def plan(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._plans:
+            self._plans[key] = make()
+        return self._plans[key]
+
+
 def _may_skip(call: Call, x: Tensor, layout: Layout) -> bool:
     """An axis that is only guessed to be padded may hold values."""
-    is_sure = all(getattr(factor.holds, "guess", None) is None for factor in layout.factors)
-    is_whole = layout.batch() is not None or call.tracker.count == 1
-    return (
-        call.tracker.may_skip and is_sure and is_whole and layout.present is None and x.numel() > 0
-    )
-
-
-def _once(call: Call, key: Any, make: Callable[[], Any]) -> Any:
-    """Every layer of a model asks for the same plan."""
-    if key not in call.tracker.plans:
-        call.tracker.plans[key] = make()
-    return call.tracker.plans[key]
+    if call.skipper is None or layout.present is not None or not x.numel():
+        return False
+    return all(map(is_sure, layout.factors)) and (layout.batch() is not None or call.count == 1)
 
 
 def on_included_rows(call: Call, x: Tensor, layout: Layout, weight: Tensor, run: Run) -> Tensor:
     """A product of each row of `x` with a matrix. `layout` is the result's."""
-    deferred = call.tracker.deferred
+    if call.skipper is None:
+        return run(x)
+    deferred = call.skipper.deferred
     if (rows := _rows_worth_packing(call, x, layout, weight.numel())) is None:
         deferred.fill([x])
         return run(x)
-    call.tracker.has_skipped = True
+    call.skipper.has_skipped = True
     return deferred.give(rows, run(deferred.take(x, rows)), x.shape[:-1])
 
 
@@ -48,17 +54,16 @@ def _rows_worth_packing(call: Call, x: Tensor, layout: Layout, weights: int) -> 
     if not (layout.padded() and _may_skip(call, x, layout)):
         return None
     costs, count = costs_on(x.device), x.numel() // x.shape[-1]
-    if count * weights < 4 * costs.call and id(x) not in call.tracker.deferred.pending:
+    if count * weights < 4 * costs.call and id(x) not in call.skipper.deferred.pending:
         return None
     shape = (*x.shape[:-1], 1)
-    rows = _once(
-        call,
+    rows = call.skipper.plan(
         (layout.factors, shape),
         lambda: Rows.of(layout.included(shape, layout.padded()).expand(shape), x.device),
     )
     moves = count * weights // x.shape[-1] + len(rows.included) * x.shape[-1]
     pays = len(rows.excluded) * weights >= costs.call + costs.move * moves
-    return rows if pays or id(x) in call.tracker.deferred.pending else None
+    return rows if pays or id(x) in call.skipper.deferred.pending else None
 
 
 def attend_by_length(
@@ -93,10 +98,10 @@ def attend_by_length(
         return plan_batch(own, theirs, query, key, bias)
 
     is_learned = None if bias is None else bias.requires_grad
-    plan = _once(call, (layouts[0].factors, layouts[1].factors, width, is_learned), make)
+    plan = call.skipper.plan((layouts[0].factors, layouts[1].factors, width, is_learned), make)
     if plan is None or plan.cost >= dense:
         return None
-    call.tracker.has_skipped = True
+    call.skipper.has_skipped = True
     return attend_batch(plan, *inputs, bias, is_causal, dropout_p=dropout_p, **options)
 
 
@@ -121,5 +126,5 @@ def convolve_by_length(
     y = convolve_each(
         call.run, x, list(zip(*columns, strict=True)), windows, len(weight), math.prod(weight.shape)
     )
-    call.tracker.has_skipped |= y is not None
+    call.skipper.has_skipped |= y is not None
     return y

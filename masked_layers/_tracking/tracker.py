@@ -1,13 +1,11 @@
 """Following the samples through a forward pass, by watching each torch function that it calls."""
 
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,25 +13,59 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .._core import runtime
+from .._core.transfers import send
 from .._kernels import dispatch
 from . import rules
 from .apart import call_apart
 from .call import Call, name_of
 from .deferring import FORM, Deferred, PlaceholderError
-from .layout import PLAIN, ApartError, Guess, Layout, Lengths, Samples, UnsureError, compressed
+from .effects import is_collective
+from .layout import (
+    PLAIN,
+    ApartError,
+    Guess,
+    Layout,
+    Lengths,
+    MixingError,
+    Samples,
+    UnsureError,
+    compressed,
+)
+from .memory import Memory
 from .registry import RULES, TAKING_SIZES, Rule
-from .sizes import BatchSize, Varying, thread
-from .unseen import reader_of_a_size
+from .settings import Settings
+from .sizes import (
+    AskingFraction,
+    AskingSize,
+    BatchSize,
+    Kept,
+    PaddedFraction,
+    PaddedSize,
+    carried,
+    thread,
+    unwrapped,
+)
+from .skipping import Skipper
 
-IfUnsure = Literal["warn", "raise", "ignore"]
+__all__ = ["Settings"]  # where released pickles look for it
+
+
 Place = tuple[str, str, tuple[str, int]]  # a module's path, its description, and the model's line
 
-# Functions that read sizes or values to no effect on a result: our own checks on arguments, and in
-# transformers a warning and SpecAugment, whose draws are random anyway.
-_HARMLESS = {"as_bool", "check_index", "check_range", "check_weights"}
-_HARMLESS |= {"warn_if_padding_and_no_attention_mask", "_mask_hidden_states"}
-_HARMLESS |= {"pad_packed_sequence"}  # which checks total_length
-_HARMLESS |= {"_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa"}  # a choice of kernel
+# These read sizes or values to no effect on a result: they check an argument, or choose a kernel.
+# SpecAugment draws for the padded shape, as dropout does.
+_HARMLESS = {
+    "masked_layers._core.": ("",),
+    "torch.nn.utils.rnn": ("pad_packed_sequence",),
+    "transformers.": (
+        "warn_if_padding",
+        "_mask_hidden_states",
+        "_ignore_causal_mask",
+        "_ignore_bidirectional_mask",
+    ),
+}
+_HARMLESS_BRANCHES = {"transformers.": ("sdpa_attention_forward",)}  # on one query, for is_causal
+_SIZES = {Kept, AskingSize, AskingFraction, PaddedSize, PaddedFraction, BatchSize}
 _OTHER_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _OTHER_NAMES |= {"batch1": "mat1", "batch2": "mat2", "split_size": "split_size_or_sections"}
 
@@ -41,21 +73,11 @@ _OTHER_NAMES |= {"batch1": "mat1", "batch2": "mat2", "split_size": "split_size_o
 class Restart(BaseException):
     """Gives a forward pass up. It is no Exception, so that the model does not catch it."""
 
-    def __init__(self, wrong_guess: Guess | None = None, without_skipping: bool = False) -> None:
-        """With neither, the samples have to be run apart."""
-        self.wrong_guess, self.without_skipping = wrong_guess, without_skipping
-
-
-@dataclass
-class Settings:
-    if_unsure: IfUnsure = "warn"
-    skip_padding: bool = False
-    warned: set[object] = field(default_factory=set)  # the places, over all forward passes
-    unsure_in: dict[str, None] = field(default_factory=dict)  # the modules' paths, in order
-    has_loss: set[tuple[str, ...]] = field(default_factory=set)  # with these arguments
-    cannot_defer: set[object] = field(default_factory=set)  # with these arguments, in this mode
-    # By the arguments and the mode: whether a pass has shown that the samples never meet.
-    are_separate: dict[object, bool] = field(default_factory=dict)
+    def __init__(
+        self, wrong_guess: Guess | None = None, without_skipping: bool = False, reason: str = ""
+    ) -> None:
+        """With a `reason`, the samples have to be run apart."""
+        self.wrong_guess, self.without_skipping, self.reason = wrong_guess, without_skipping, reason
 
 
 def current() -> "Tracker | None":
@@ -88,22 +110,23 @@ def _call_script(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 class Tracker(TorchFunctionMode):
     """One forward pass of one model."""
 
-    def __init__(self, model: nn.Module, settings: Settings, lengths: Lengths) -> None:
+    def __init__(self, model: nn.Module, settings: Settings, lengths: Sequence[Lengths]) -> None:
         super().__init__()
         self.model, self.settings, self.token = model, settings, object()
-        self.first_lengths, self.count = lengths, len(lengths.each)
-        self.alive = [sample for sample, length in enumerate(lengths.each) if length]
-        self.may_run_apart = self.is_repeating = False
-        self.may_skip = self.has_skipped = self.may_restart = self.mixes_samples = False
-        self.plans: dict[object, Any] = {}  # for skipping
-        self.deferred = Deferred()
+        self.first_lengths, self.count = lengths[0], len(lengths[0].each)
+        self.alive = [sample for sample, length in enumerate(lengths[0].each) if length]
+        self.is_training, self.is_in_train_mode = torch.is_grad_enabled(), model.training
+        self.may_run_apart = self.may_restart = self.may_hash = self.is_repeating = False
+        # What has happened so far in this pass.
+        self.is_sure, self.will_repeat = True, False
+        self.mixes_samples = self.has_mended = self.has_failed = self.has_refused_a_hash = False
+        self.skipper: Skipper | None = None
+        self.deferred, self.memory = Deferred(), Memory()
         self.doubtable: list[Guess] = []
-        self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
+        self.counts: dict[int, str] = {}
         self.packings: dict[int, tuple[Tensor, Layout]] = {}  # by the id of their batch sizes
+        self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
         self._in_order = Samples(tuple(range(self.count)))
-        self.is_training = torch.is_grad_enabled()
-        self.is_sure = True  # so far in this pass
-        self.unseen: tuple[str, Place] | None = None  # what has read a padded size, and where
         self._entry: FrameType | None = None
 
     def layout(self, tensor: Any) -> Layout:
@@ -142,34 +165,51 @@ class Tracker(TorchFunctionMode):
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any, rule: Rule | None) -> Any:
         thread.tracker = None
         try:
-            if not args and "input" in kwargs:
+            if not args and "input" in kwargs and func is not torch.where:
                 args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
             seen: list[tuple[Tensor, Layout]] = []
             sizes: list[Any] = []
             self._scan((*args, *kwargs.values()), seen, sizes)
+            if any(type(size) is not BatchSize for size in sizes):
+                args, kwargs = unwrapped(args), dict(unwrapped([*kwargs.items()]))
+            if rule is None and is_collective(func):  # which the other ranks would not repeat
+                self.may_restart = self.may_run_apart = False
+                self.doubtable = []
             call = Call(self, func, args, kwargs)
-            result = self._on_packed_rows(call, rule, seen, sizes)
+            if self.memory.sources and call.name not in FORM:
+                written = args[0] if rules.pointwise.writes(call) else None
+                if fault := self.memory.fault(runtime.pytree.tree_leaves((args, kwargs)), written):
+                    self.needs_one_value(fault, call.name)
+            result = (
+                self._on_packed_rows(call, rule, seen, sizes) if self.deferred.pending else None
+            )
             if result is None:
                 result = self._follow(call, rule, seen, sizes) if seen or sizes else call.run()
-            self.look_for_readers(result)
-            had_batch = self.may_skip and any(layout.batch() for _, layout in seen)
-            is_mask = bool(seen) and all(layout.is_mask for _, layout in seen)
-            for y in _tensors(result):
-                layout = self.layout(y)
-                is_batch = layout.batch() is not None and layout.batch().holds == self._in_order  # type: ignore[union-attr]
-                self.mixes_samples |= had_batch and y.is_floating_point() and not is_batch
-                self.note(
-                    y, layout if layout.is_mask == is_mask else layout._replace(is_mask=is_mask)
-                )
+            self._note_results(result, seen)
             return result
+        except (RuntimeError, IndexError, ValueError):
+            self.has_failed = True
+            raise
         finally:
             thread.tracker = self
+
+    def _note_results(self, result: Any, seen: list[tuple[Tensor, Layout]]) -> None:
+        is_mask = bool(seen) and all(layout.is_mask for _, layout in seen)
+        had_batch = self.skipper and not self.mixes_samples and any(own.batch() for _, own in seen)
+        for y in _tensors(result):
+            layout = self.layout(y)
+            if had_batch and y.is_floating_point():
+                self.mixes_samples |= getattr(layout.batch(), "holds", None) != self._in_order
+            if layout is PLAIN or layout.is_mask != is_mask:
+                self.note(
+                    y, layout._replace(is_mask=is_mask) if is_mask or layout.is_mask else layout
+                )
 
     def _on_packed_rows(
         self, call: Call, rule: Rule | None, seen: list[tuple[Tensor, Layout]], sizes: list[Any]
     ) -> Tensor | None:
         """Or None, once each placeholder that the call will read has its values."""
-        if not self.deferred.pending or call.name in FORM:
+        if call.name in FORM:
             return None
         if not sizes and (result := self.deferred.on_rows(call, rule, seen)) is not None:
             return result
@@ -178,27 +218,10 @@ class Tracker(TorchFunctionMode):
             self.deferred.fill(x for x, _ in seen)  # a linear layer takes the packed rows itself
         return None
 
-    def look_for_readers(self, size: Any = None) -> None:
-        name = reader_of_a_size(sys._getframe(2), self._entry, size, self.token)
-        if name and self.unseen is None and not self._is_harmless():
-            self.unseen = (name, self.place())
-
-    def settle_unseen(self) -> None:
-        """After the pass, so that a loop over time is reported once, where it reads the padding."""
-        if self.unseen is not None and self.is_sure:
-            name, place = self.unseen
-            self._run_apart_if_allowed()
-            self.unsure(name, "it is given a size that differs between the samples", place)
-
     def call_paused(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """For a rule that is made of other calls."""
         with watched_by(None):
             return self.call(func, args, kwargs, RULES.get(func))
-
-    def with_sizes(self, arithmetic: Callable[[], Any]) -> Any:
-        """Within a rule, padded sizes are plain numbers except in here."""
-        with watched_by(self):
-            return arithmetic()
 
     def _scan(self, values: Any, seen: list[tuple[Tensor, Layout]], sizes: list[Any]) -> None:
         for value in values:
@@ -214,8 +237,8 @@ class Tracker(TorchFunctionMode):
                 self._scan(value, seen, sizes)
             elif isinstance(value, slice):
                 self._scan((value.start, value.stop, value.step), seen, sizes)
-            elif isinstance(value, (Varying, BatchSize)) and value.token is self.token:
-                sizes.append(value)
+            elif type(value) in _SIZES:
+                sizes.append(carried(value))
 
     def _stranger(self, x: Tensor) -> Layout:
         """The layout of a tensor that no torch function was seen to make."""
@@ -255,16 +278,18 @@ class Tracker(TorchFunctionMode):
             if rule is not None and rule.is_layer and rules.norms.reads_positions(call):
                 self._refuse(call, *lost.split("\n"))
             return self._guess(call, seen, lost)
-        varies = any(isinstance(size, Varying) for size in sizes)
+        varies = any(map(call.varies, sizes))
         varies = varies or any(
             own.each is not None and x is not call.args[0] for x, own in seen if call.args
         )
         try:
             if rule is None or call.kwargs.get("out") is not None:
                 raise UnsureError("it has no rule, so it may read the padding")
+            if rules.pointwise.writes(call):
+                return self._write(call, rule, seen, varies)
             return self._by_rule(call, rule, seen, varies)
         except UnsureError as error:
-            reason, loses, is_apart = error.reason, error.loses, isinstance(error, ApartError)
+            reason, loses, kind = error.reason, error.loses, type(error)
         if not (varies or any(own.padded() or own.each is not None for _, own in seen)):
             if (
                 any(own.is_pooled for _, own in seen)
@@ -274,16 +299,34 @@ class Tracker(TorchFunctionMode):
                 self.unsure(call.name, reason)
             self.mixes_samples = True
             return call.give(call.run(), PLAIN)  # whatever it does, it meets no padding
-        if is_apart:
-            if not rules.pointwise.writes(call) and all(own.present is None for _, own in seen):
-                with suppress(UnsureError, RuntimeError, ValueError, IndexError):
-                    self.check_backward_follows()
-                    return call_apart(self, call.function, call.args, call.kwargs)
-            self._run_apart_if_allowed()
+        is_whole = all(own.present is None for _, own in seen)
+        if kind is ApartError and is_whole and not rules.pointwise.writes(call):
+            with suppress(UnsureError, RuntimeError, ValueError, IndexError):
+                self.check_backward_follows()
+                self.has_mended = True
+                return call_apart(self, call.function, call.args, call.kwargs)
+        # With the samples merged into one list of tokens, as for experts, nothing pairs them.
+        are_merged = any(own.has_batch_in([f.axis for f in own.padded()]) for _, own in seen)
+        if kind is not MixingError or are_merged:
+            self._run_apart_if_allowed(f"in {call.name}, {reason}")
         if rule is not None and rule.is_layer:
             self._refuse(call, self.place()[0], reason)
         self.unsure(call.name, reason)
         return self._guess(call, seen, None, reason, loses)
+
+    def _write(
+        self, call: Call, rule: Rule, seen: list[tuple[Tensor, Layout]], varies: bool
+    ) -> Any:
+        """The padding of a view may cover entries that the tensor behind it includes."""
+        x, layout = call.args[0], self.layout(call.args[0])
+        if not (layout.padded() and self.memory.is_cut(x)):
+            return self._by_rule(call, rule, seen, varies)
+        kept = send(layout._replace(present=None).included(x.shape, layout.padded()), x.device)
+        self.note(twin := x.clone(), layout)  # whose result autograd may save
+        given = [twin if own is x else own for own in call.args]
+        self._by_rule(Call(self, call.function, given, call.kwargs), rule, seen, varies)
+        self.note(x.copy_(twin.where(kept, x)), self.layout(twin))
+        return None if call.name == "__setitem__" else x
 
     def _by_rule(
         self, call: Call, rule: Rule, seen: list[tuple[Tensor, Layout]], varies: bool
@@ -348,37 +391,51 @@ class Tracker(TorchFunctionMode):
     def doubt(self, holds: Lengths | Samples) -> None:
         """An axis has turned out not to be padded. If it was a guess, start again without it."""
         guess = getattr(holds, "guess", None)
-        if guess in self.doubtable and not self.is_repeating:
+        if guess in self.doubtable and not self.is_repeating and not guess.is_confirmed:
             raise Restart(guess)
 
     def needs_one_value(self, reason: str, call: str = "a size") -> None:
+        if "branches" in reason and self._is_harmless(_HARMLESS_BRANCHES):
+            return
         with watched_by(None):
-            self._run_apart_if_allowed()
+            self._run_apart_if_allowed(reason)
             self.unsure(call, reason)
 
-    def _run_apart_if_allowed(self) -> None:
+    def needs_a_hash(self) -> None:
+        """Code that is written for symbolic sizes, as einops is, then does without its cache."""
+        if not self.may_hash:
+            self.has_refused_a_hash = True
+            raise TypeError("unhashable type: a size that differs between the samples")
+        self.needs_one_value("its Python code looks up a size that differs between the samples")
+
+    def ambiguous(self, name: str, reason: str, declaration: str) -> None:
+        self.settings.is_ambiguous = True
+        advice = f"Say what is padded, as in mask_model(model, {declaration})."
+        self._report(f"the input {name!r}", reason, ("", "", (__file__, 0)), advice, name)
+
+    def _run_apart_if_allowed(self, reason: str) -> None:
         if self.may_run_apart and not (self.is_repeating or self._is_harmless()):
-            raise Restart
+            raise Restart(reason=reason)
 
     def unsure(self, call: str, reason: str, place: Place | None = None) -> None:
         if self.is_repeating or self._is_harmless():
             return
+        place = place or self.place()
+        advice = f"To run that on each sample without its padding, pass {_advice(place[0])} to mask_model."
+        self._report(f"{call} in {place[1]}", reason, place, advice)
+
+    def _report(self, what: str, reason: str, place: Place, advice: str, key: str = "") -> None:
         self.mixes_samples, self.is_sure = True, False
-        if self.has_skipped and self.may_restart:  # it may be about to read what was skipped
+        has_skipped = self.skipper is not None and self.skipper.has_skipped
+        if has_skipped and self.may_restart:  # it may be about to read what was skipped
             raise Restart(without_skipping=True)
-        path, layer, where = place or self.place()
+        path, _, where = place
         self.settings.unsure_in[path] = None
-        if self.settings.if_unsure == "ignore" and not self.has_skipped:
-            return
-        message = (
-            f"mask_model cannot vouch for {call} in {layer}: {reason}. To run that on each sample "
-            f"without its padding, pass {_advice(path)} to mask_model."
-        )
+        message = f"mask_model cannot vouch for {what}: {reason}. {advice}"
         if self.settings.if_unsure == "raise":
             raise RuntimeError(message)
-        if (path, *where) not in self.settings.warned:
-            self.settings.warned.add((path, *where))
-            warnings.warn_explicit(message, UserWarning, *where)
+        if self.settings.if_unsure == "warn" or has_skipped:
+            self.settings.tell((path, *where, key), message, where)
 
     def _refuse(self, call: Call, path: str, reason: str) -> None:
         shape = list(call.args[0].shape)
@@ -395,8 +452,13 @@ class Tracker(TorchFunctionMode):
             yield frame
             frame = frame.f_back
 
-    def _is_harmless(self) -> bool:
-        return any(frame.f_code.co_name in _HARMLESS for frame in self._frames())
+    def _is_harmless(self, known: dict[str, Any] = _HARMLESS) -> bool:
+        return any(
+            frame.f_globals.get("__name__", "").startswith(module)
+            and frame.f_code.co_name.startswith(names)
+            for frame in self._frames()
+            for module, names in known.items()
+        )
 
     def place(self) -> Place:
         """Of the innermost module that is running."""
@@ -428,6 +490,7 @@ def _watch_again(function: Callable[..., Any], args: Sequence[Any]) -> Callable[
         return function
     with watched_by(None):
         tracker.deferred.stop()  # both runs must save the same tensors
+    tracker.will_repeat = True
     layouts = [tracker.layout(argument) for argument in args]
 
     def watched(*again: Any, **kwargs: Any) -> Any:

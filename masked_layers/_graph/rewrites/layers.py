@@ -108,6 +108,12 @@ def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
     if is_ragged(x.shape[1]) or not is_fixed(mean, variance):
         raise NotImplementedError("its batch norm has channels or statistics that vary by sample")
+    if not options[0] and any(own is not None and slot_of(own).needs_grad for own in (x, weight)):
+        # For a batch of one, torch's own backward misreads some layouts on the CPU.
+        scale = (variance + options[2]).rsqrt()
+        return _scaled(
+            x - _by_channel(mean, x), scale if weight is None else scale * weight, bias
+        ).to(x.dtype)
     if is_fixed(weight, bias):
         return NotImplemented
     return _scaled(torch.batch_norm(x, None, None, mean, variance, *options), weight, bias)

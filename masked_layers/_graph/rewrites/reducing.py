@@ -136,6 +136,15 @@ def _median(x: Tensor, dim: int, keepdim: bool) -> Any:
     return tuple(own if keepdim else own.squeeze(dim) for own in (x.gather(dim, index), index))
 
 
+@rewrite("histc")
+def _histogram(x: Tensor, bins: int, low: float, high: float) -> Any:
+    if low == high:  # the range is then the data's
+        return NotImplemented
+    x = x.detach().reshape(-1)
+    places = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    return x.new_zeros(bins).scatter_add(0, places, ((x >= low) & (x <= high)).to(x.dtype))
+
+
 @rewrite("glu")
 def _glu(x: Tensor, dim: int) -> Any:
     if not _is_across(x, dim):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..registry import broadcast, rule, same
 from ..sizes import Expr
+from ..traced import is_fixed
 from ..values import Call, Value
 
 
@@ -80,3 +81,20 @@ def _einsum(call: Call, equation: str, operands: list[Value], path: Any) -> list
         torch.einsum, f"{left}->{samples * is_batched}{result}", *[x.data for x in given]
     )
     return call.give(y, is_batched, all(x.is_tame for x in given))
+
+
+def _grouped(_: Any, rows: Tensor, weights: Tensor, ends: Any, *rest: Any) -> Any:
+    is_plain = (
+        rows.ndim == 2 and weights.ndim == 3 and is_fixed(weights) and rest[:1] in ((), (None,))
+    )
+    return [rows.shape[0], weights.shape[2]] if is_plain else NotImplemented
+
+
+@rule("_grouped_mm", _grouped)
+def grouped_product(call: Call, x: Value, weights: Value, ends: Value, *_: Any) -> list[Value]:
+    """As a mixture of experts has it. The rows of all samples are sorted by their group."""
+    batch, own = call.batch, ends.batched()
+    groups = (batch.steps(x.shape[0], 1) >= own.unsqueeze(1)).sum(2)  # the padding's comes last
+    order = groups.flatten().argsort()
+    y = call.run(x.filled(0).batched().flatten(0, 1)[order], weights, own.sum(0).int())
+    return call.give(y[order.argsort()].reshape(call.widths(True)), True, False)

@@ -11,11 +11,19 @@ from torch.nn import functional as F
 
 from ..._sliding.spans import beside
 from ..call import Call, Labelled
-from ..layout import ApartError, Layout, UnsureError
+from ..layout import ApartError, Layout, MixingError, UnsureError
 from ..registry import rule, taking_sizes
 from ..skipping import attend_by_length
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+
+
+def _stays_within(call: Call, query: Tensor, key: Tensor) -> bool:
+    """Whether no included query of a causal call can reach a key in the padding."""
+    own, theirs = (call.layout(x).lengths(x.ndim - 2, x.shape) for x in (query, key))
+    if own is None or theirs is None or call.layout(key).present is not None:
+        return False
+    return all(a <= b for a, b in zip(own.each, theirs.each, strict=True))
 
 
 def _attending(f: Any, x: Tensor) -> Any:
@@ -63,9 +71,11 @@ def attention(
         present=call.layout(query).present if query.ndim == len(leading) + 2 else None
     )
     if scores.has_batch_in([len(leading) + 1]):
-        raise UnsureError("it attends over the samples")
+        raise MixingError("it attends over the samples")
     if scores.padded([len(leading) + 2]):
         raise ApartError("its features are padded")
+    if attn_mask is None and scores.padded():
+        call.mends()
     if (
         y := attend_by_length(call, query, key, value, attn_mask, dropout_p, is_causal, options)
     ) is not None:
@@ -73,6 +83,9 @@ def attention(
     keys = call.mask(key, [key.ndim - 2])
     if keys is None:
         return call.give(call.run(), layout)
+    inputs = [call.filled(x) if call.layout(x).batch() else x for x in (query, key, value)]
+    if is_causal and attn_mask is None and _stays_within(call, query, key):
+        return call.give(call.function(*inputs, None, dropout_p, True, **options), layout)
     allowed = beside(keys.any(-1, True).mT, key)
     if allowed.shape[-3:-2] not in ((), (1,), query.shape[-3:-2]):
         raise ApartError("its grouped heads have other masks")
@@ -82,7 +95,6 @@ def attention(
         allowed = allowed & attn_mask
     elif attn_mask is not None:
         allowed = torch.where(allowed, attn_mask, -math.inf)
-    inputs = [call.filled(x) if call.layout(x).batch() else x for x in (query, key, value)]
     return call.give(call.function(*inputs, allowed, dropout_p, **options), layout)
 
 
@@ -101,7 +113,7 @@ def multi_head_attention(
     given = _MULTI_HEAD.bind(*call.args, **call.kwargs).arguments
     excluded, bias = given.get("key_padding_mask"), given.get("attn_mask")
     if query.ndim != 3 or any(call.layout(x).has_batch_in([0]) for x in (query, key)):
-        raise UnsureError("it attends over the samples")
+        raise MixingError("it attends over the samples")
     if any(given.get(name) is not None for name in ("static_k", "static_v")):
         raise UnsureError("it is given keys or values that are projected already")
     for x in (query, key, value):
@@ -116,7 +128,7 @@ def multi_head_attention(
             and batch
             and (own.holds, own.inner) != (batch.holds, batch.inner * given["num_heads"])
         ):
-            raise UnsureError("its mask has the samples in another order than their heads")
+            raise MixingError("its mask has the samples in another order than their heads")
     layout = call.meet(operands, "qbe")._replace(present=call.layout(query).present)
     pairs = call.meet(operands, "bqk" if given.get("average_attn_weights", True) else "bHqk")
     if (keys := call.mask(key, [0])) is not None:
@@ -130,5 +142,5 @@ def multi_head_attention(
             given["key_padding_mask"] = hidden if excluded is None else hidden | excluded
     y, weights = call.function(**given)
     if given["bias_k"] is not None or given["add_zero_attn"]:  # more keys, after the padding
-        pairs = Layout(lost_in=f"{call.tracker.place()[0]}\nit has keys after the padding")
+        pairs = Layout(lost_in="\nit has keys after the padding")
     return call.give(y, layout), call.give(weights, pairs)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._core.runtime import pytree
 from ..call import Call, listed
-from ..layout import PLAIN, ApartError, Factor, Layout, UnsureError
+from ..layout import PLAIN, ApartError, Factor, Layout, MixingError
 from ..registry import rule, taking_sizes
 from ..sizes import plain
 
@@ -85,7 +85,7 @@ def arange(call: Call, *bounds: Any, **options: Any) -> Any:
     if call.varies(start) or call.varies(step):
         raise ApartError("it counts from a padded size")
     if any(call.layout(bound).is_pooled and not call.varies(bound) for bound in bounds):
-        raise UnsureError("it counts up to a statistic of the whole batch")
+        raise MixingError("it counts up to a statistic of the whole batch")
     result = call.run()
     if not call.varies(end):
         holds = call.axis_of_size(end) if start == 0 and step == 1 else None

@@ -1,15 +1,25 @@
 """Indices and slices. One that counts from the end means each sample's own end."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.runtime import is_free_to_read
-from ..._sliding.spans import beside, positions, take
-from ..call import Call, axes_of, from_right
-from ..layout import PLAIN, ApartError, Layout, Lengths, Samples, UnsureError, compressed
+from ..._samples.inference import LAST_COLUMNS
+from ..._sliding.spans import beside, positions
+from ..call import Call, axes_of, from_right, take
+from ..layout import (
+    PLAIN,
+    ApartError,
+    Layout,
+    Lengths,
+    MixingError,
+    Samples,
+    UnsureError,
+    compressed,
+)
 from ..registry import rule, taking_sizes
 from ..sizes import plain
 from .pointwise import check_writable
@@ -21,26 +31,40 @@ def shifted(
     call: Call, x: Tensor, axis: int, starts: Sequence[int], step: int, size: int
 ) -> Tensor:
     """`size` positions along an axis, from each sample's own start."""
-    call.tracker.check_backward_follows()
+    call.check_backward_follows()
     first = call.layout(x).spread(starts, x.shape)
     index = first + positions(size, axis, first) * step
-    return take(x, axis, index.clamp(0, x.shape[axis] - 1))
+    return call.memory.copied(take(x, axis, index.clamp(0, x.shape[axis] - 1)), x)
 
 
 def _own_sizes(call: Call, x: Tensor, axis: int) -> tuple[Lengths | None, Sequence[int]]:
     lengths = call.layout(x).lengths(axis, x.shape)
-    return lengths, lengths.each if lengths else [x.shape[axis]] * call.tracker.count
+    return lengths, lengths.each if lengths else [x.shape[axis]] * call.count
 
 
 def _select_samples(call: Call, x: Tensor, axis: int, chosen: Any) -> Layout:
     layout = call.layout(x)
     (batch, *others) = [factor for factor in layout.factors if factor.axis == axis]
     if others or batch.holds.size != x.shape[axis] or not isinstance(batch.holds, Samples):
-        raise UnsureError("it indexes an axis in which the batch is merged", loses=True)
+        raise MixingError("it indexes an axis in which the batch is merged", loses=True)
     order = torch.tensor(batch.holds.order, device="cpu")[chosen]
     if order.ndim != 1:
-        raise UnsureError("it takes one sample out of the batch", loses=True)
+        raise MixingError("it takes one sample out of the batch", loses=True)
     return layout.replaced(axis, Samples(tuple(order.tolist())))
+
+
+def _last_columns(name: str, lengths: Lengths, count: int) -> tuple[list[range], Lengths] | None:
+    """The caller has counted from the end of the batch, where the model counts from a sample's."""
+    starts = lengths.starts or [0] * len(lengths.each)
+    if all(
+        not n or start + n == lengths.size for start, n in zip(starts, lengths.each, strict=True)
+    ):
+        return None
+    if name != LAST_COLUMNS:
+        raise MixingError(f"{name} may count from the end of the batch, or of each sample")
+    firsts = [lengths.size - count - start for start in starts]
+    own = [range(max(first, 0), n) for first, n in zip(firsts, lengths.each, strict=True)]
+    return own, Lengths(tuple(map(len, own)), count, tuple(max(-first, 0) for first in firsts))
 
 
 def cut(call: Call, x: Tensor, axis: int, part: slice) -> Tensor:
@@ -53,12 +77,12 @@ def cut(call: Call, x: Tensor, axis: int, part: slice) -> Tensor:
         return call.give(y, layout)
     if layout.has_batch_in([axis]):
         if is_varying:
-            raise UnsureError("it slices the batch by a padded size", loses=True)
+            raise MixingError("it slices the batch by a padded size", loses=True)
         return call.give(y, _select_samples(call, x, axis, whole))
     lengths, sizes = _own_sizes(call, x, axis)
     if lengths is None and not is_varying:
         held = call.axis_of_size(part.stop) if not part.start and whole.step is None else None
-        return call.give(y, layout.replaced(axis, held)._replace(is_copy=layout.is_copy))
+        return call.give(y, layout.replaced(axis, held))
     if call.varies(part.step):
         raise ApartError("it slices with a padded size as the step")
     columns = [call.each(bound) for bound in bounds]
@@ -66,13 +90,20 @@ def cut(call: Call, x: Tensor, axis: int, part: slice) -> Tensor:
     common = range(x.shape[axis])[whole]
     size, counts = len(common), [len(steps) for steps in own]
     like = lengths or next((b.source for b in bounds if getattr(b, "source", None)), None)
-    new = (like or call.tracker.first_lengths).resized(counts, size, stride=common.step)
-    is_copy = any(steps and steps.start != common.start for steps in own)
-    if is_copy:
+    new = call.new_lengths(counts, size, like, common.step)
+    if lengths is not None and not is_varying and (name := call.counts.get(-(whole.start or 0))):
+        own, new = _last_columns(name, lengths, size) or (own, new)
+    if any(steps and steps.start != common.start for steps in own):
         y = shifted(call, x, axis, [steps.start for steps in own], common.step, size)
-    is_fixed = all(counts[sample] == size for sample in call.tracker.alive)
+    elif any(
+        len(range(n)[whole.start :: common.step]) > len(steps)
+        for n, steps in zip(sizes, own, strict=True)
+    ):
+        call.memory.cut(y)
+    counts = list(new.each)
+    is_fixed = all(counts[sample] == size for sample in call.alive)
     layout = layout.replaced(axis, None if is_fixed and layout.present is None else new)
-    return call.give(y, layout._replace(is_copy=is_copy or call.layout(x).is_copy))
+    return call.give(y, layout)
 
 
 def _own_positions(call: Call, x: Tensor, axis: int, index: Any) -> list[int] | None:
@@ -81,10 +112,10 @@ def _own_positions(call: Call, x: Tensor, axis: int, index: Any) -> list[int] | 
     found = [i + n if i < 0 else i for i, n in zip(call.each(index), sizes, strict=True)]
     if any(n and not 0 <= i < n for i, n in zip(found, sizes, strict=True)):
         if lengths is not None:
-            call.tracker.doubt(lengths)
+            call.doubt(lengths)
         raise UnsureError("it reads a position beyond a sample's end, as a loop over time does")
     common = int(plain(index)) % x.shape[axis]
-    return None if all(found[i] == common for i in call.tracker.alive) else found
+    return None if all(found[i] == common for i in call.alive) else found
 
 
 def pick(call: Call, x: Tensor, axis: int, index: Any) -> Tensor:
@@ -95,21 +126,27 @@ def pick(call: Call, x: Tensor, axis: int, index: Any) -> Tensor:
     if layout.has_batch_in([axis]):  # one sample, whose lengths then hold for the whole tensor
         (sample,) = _select_samples(call, x, axis, [int(index)]).batch().holds.order  # type: ignore[union-attr]
         own = [
-            f._replace(holds=Lengths((f.holds.each[sample],) * call.tracker.count, f.holds.size))  # type: ignore[union-attr]
+            f._replace(holds=Lengths((f.holds.each[sample],) * call.count, f.holds.size))  # type: ignore[union-attr]
             for f in moved.padded()
         ]
         return call.give(y, Layout(tuple(own)))
     if (layout.padded([axis]) or call.varies(index)) and (
         found := _own_positions(call, x, axis, index)
     ):
-        y, moved = shifted(call, x, axis, found, 1, 1).squeeze(axis), moved._replace(is_copy=True)
+        y = shifted(call, x, axis, found, 1, 1).squeeze(axis)
     return call.give(y, moved)
 
 
-def _spell_out(x: Tensor, index: Any) -> list[Any]:
+def _listed(call: Call, part: list[Any]) -> Tensor:
+    if any(map(call.varies, part)):
+        raise ApartError("it lists positions that are made of a padded size")
+    return torch.tensor(part, dtype=None if part else torch.int64, device="cpu")
+
+
+def _spell_out(call: Call, x: Tensor, index: Any) -> list[Any]:
     """A part for each axis of `x` and each new one, but a bool tensor covers several."""
     parts = list(index) if isinstance(index, tuple) else [index]
-    parts = [torch.tensor(part, device="cpu") if isinstance(part, list) else part for part in parts]
+    parts = [_listed(call, part) if isinstance(part, list) else part for part in parts]
     if not all(p is None or p is ... or isinstance(p, (int, slice, Tensor)) for p in parts) or any(
         isinstance(part, bool) for part in parts
     ):
@@ -137,7 +174,7 @@ def _basic(call: Call, x: Tensor, parts: list[Any]) -> tuple[Tensor, list[Any]]:
         if part is None:
             layout = call.layout(x)
             moved = layout.moved([a + (a >= axis) for a in range(x.ndim)], x.ndim + 1)
-            x = call.give(x.unsqueeze(axis), moved._replace(is_copy=layout.is_copy))
+            x = call.give(x.unsqueeze(axis), moved)
         elif isinstance(part, slice):
             x = x if part == _ALL else cut(call, x, axis, part)
         elif not _is_advanced(part):
@@ -153,9 +190,13 @@ def _from_own_end(
 ) -> Tensor:
     """An index into a padded axis. `layout` is that of the indices once they are broadcast."""
     lengths = call.layout(x).lengths(axis, x.shape)
-    if lengths is None or call.layout(index).padded():
+    if lengths is None or not index.numel():
         return index
-    if not call.layout(index).factors and is_free_to_read(index) and index.numel():
+    if call.layout(index).padded() and not layout.batch():
+        if index.min() < 0:  # for which an accelerator waits
+            raise ApartError("its index counts from the end of a padded axis")
+        return index
+    if not call.layout(index).factors:
         if index.max() >= min(length for length in (*lengths.each, lengths.size) if length):
             raise UnsureError("it reads a position beyond a sample's end")
         if index.min() >= 0:
@@ -177,16 +218,16 @@ def _advanced(call: Call, x: Tensor, parts: list[Any]) -> tuple[list[Any], Layou
     for axis in [axis for axis in axes if layout.has_batch_in([axis])]:
         index = parts[axis]
         if index.numel() != max(index.shape):
-            raise UnsureError("it indexes the batch with several axes", loses=True)
+            raise MixingError("it indexes the batch with several axes", loses=True)
         chosen = _select_samples(call, x, axis, index.flatten().cpu()).batch()
         assert chosen is not None
         along = rank - index.ndim + index.shape.index(index.numel())
         if len(axes) > 1 and (own := met.batch()) and own.holds != chosen.holds:
-            raise UnsureError("it pairs samples with each other's positions", loses=True)
+            raise MixingError("it pairs samples with each other's positions", loses=True)
         met = met.replaced(along, chosen.holds)
     parts = [
         _from_own_end(call, x, axis, part, met, rank)
-        if axis in axes and layout.padded([axis]) and not call.layout(part).padded()
+        if axis in axes and layout.padded([axis])
         else part
         for axis, part in enumerate(parts)
     ]
@@ -230,7 +271,7 @@ def _examples(f: Any, x: Tensor) -> Any:
 @rule("Tensor.__getitem__", _examples)
 @taking_sizes
 def get_item(call: Call, x: Tensor, index: Any) -> Any:
-    parts = _spell_out(x, index)
+    parts = _spell_out(call, x, index)
     y, rest = _basic(call, x, parts)
     layout = call.layout(y)
     if not any(isinstance(part, Tensor) for part in rest):
@@ -257,7 +298,7 @@ def get_item(call: Call, x: Tensor, index: Any) -> Any:
         ]
         return call.give(y[tuple(rest)], layout.moved(places, y.ndim - flags.ndim + 1))
     if len(layout.padded(covered)) < len(layout.padded()):
-        raise UnsureError("it selects samples by their values", loses=True)
+        raise MixingError("it selects samples by their values", loses=True)
     # The included entries of all samples, packed: no padding is left.
     return call.give(y[(_ALL,) * start + (flags,)], Layout(is_pooled=True))
 
@@ -274,7 +315,7 @@ def _assigning(f: Any, x: Tensor) -> Tensor:
 @rule("Tensor.__setitem__", _assigning)
 @taking_sizes
 def set_item(call: Call, x: Tensor, index: Any, value: Any) -> None:
-    parts, own = _spell_out(x, index), call.layout(x)
+    parts, own = _spell_out(call, x, index), call.layout(x)
     if call.varies(value):
         raise ApartError("it writes a size, or a scalar of the whole batch, into a tensor")
     check_writable(call, own)
@@ -290,7 +331,7 @@ def set_item(call: Call, x: Tensor, index: Any, value: Any) -> None:
             if isinstance(part, slice)
         ]
         if any(part is None for part in parts) or y.shape[batch.axis] != x.shape[kept[batch.axis]]:
-            raise UnsureError("it writes samples into a part of a tensor that had none")
+            raise MixingError("it writes samples into a part of a tensor that had none")
         own = own._replace(factors=(*own.factors, batch._replace(axis=kept[batch.axis])))
     if len(layout.padded()) > len(call.layout(y).padded()):
         raise ApartError("it writes a padded axis into one whose size no shape gave it")
@@ -298,10 +339,11 @@ def set_item(call: Call, x: Tensor, index: Any, value: Any) -> None:
         isinstance(p, slice) and any(call.varies(b) or (b or 0) < 0 for b in (p.start, p.stop))
         for p in parts
     )
-    if not (call.layout(y).is_copy or (is_cut and layout.padded())):
+    is_copy = y.untyped_storage() is not x.untyped_storage()
+    if not (is_copy or (is_cut and layout.padded())):
         call.run()
     else:  # each sample has other entries to write, so list them
-        call.tracker.check_backward_follows()
+        call.check_backward_follows()
         numbers = call.give(
             torch.arange(x.numel(), device="cpu").view(x.shape), Layout(own.factors)
         )
@@ -315,7 +357,7 @@ def set_item(call: Call, x: Tensor, index: Any, value: Any) -> None:
 
 
 def _set_advanced(call: Call, x: Tensor, y: Tensor, rest: list[Any], value: Any) -> None:
-    if call.layout(y).is_copy:
+    if y.untyped_storage() is not x.untyped_storage():
         raise ApartError("it writes to a part of a tensor that lies elsewhere in each sample")
     if _is_bool(rest):
         start, flags = _included(call, y, rest)
@@ -347,7 +389,7 @@ def select(call: Call, x: Tensor, dim: int, index: Any) -> Any:
 @taking_sizes
 def narrow(call: Call, x: Tensor, dim: int, start: Any, length: Any) -> Any:
     call.run()  # for its errors
-    stop = call.tracker.with_sizes(lambda: start + length)
+    stop = call.compute(operator.add, start, length)
     return cut(
         call, x, dim % x.ndim, slice(start, None if plain(stop) == 0 > plain(start) else stop)
     )
@@ -365,7 +407,7 @@ def index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Any:
 def gather(call: Call, x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
     (axis,), layout = axes_of(dim, x.ndim), call.layout(x)
     if layout.has_batch_in([axis]):
-        raise UnsureError("it gathers along the batch", loses=True)
+        raise MixingError("it gathers along the batch", loses=True)
     if layout.lengths(axis, x.shape) and not call.layout(index).factors:
         _from_own_end(call, x, axis, index, PLAIN, index.ndim)
     # An axis of the index may be shorter than x's, and then reads its start.
@@ -375,7 +417,7 @@ def gather(call: Call, x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
         for f in layout.factors
         if call.name == "gather" and isinstance(f.holds, Samples)
     ):
-        raise UnsureError("it gathers from some of the samples", loses=True)
+        raise MixingError("it gathers from some of the samples", loses=True)
     is_met = [met or (call.name != "gather" and a != axis) for a, met in enumerate(is_met)]
     labels = [a if met else f"x{a}" for a, met in enumerate(is_met)]
     return call.give(call.run(), call.meet([(x, labels), (index, range(x.ndim))], range(x.ndim)))
@@ -397,7 +439,7 @@ def scatter(call: Call, x: Tensor, dim: int, index: Tensor, src: Any = None, **o
     if any(t.shape[a] != x.shape[a] for t in sources for a in range(x.ndim) if a != axis):
         raise UnsureError("it writes to a part of the other axes")
     if any(call.layout(t).has_batch_in([axis]) for t in (x, *sources)) or "reduce" in options:
-        raise UnsureError("it scatters along the batch, or with a reduction")
+        raise MixingError("it scatters along the batch, or with a reduction")
     labels = ["from" if a == axis else a for a in range(x.ndim)]
     met = [(x, range(x.ndim)), *((t, labels) for t in sources)]
     layout = call.meet(met, range(x.ndim))
@@ -413,12 +455,15 @@ def scatter(call: Call, x: Tensor, dim: int, index: Tensor, src: Any = None, **o
 
 @rule("masked_select", lambda f, x: x + len(f(x, x > 99)))
 def masked_select(call: Call, x: Tensor, mask: Tensor) -> Any:
-    x, mask = call.tracker.call_paused(torch.broadcast_tensors, (x, mask), {})
+    x, mask = call.follow(torch.broadcast_tensors, (x, mask), {})
     return get_item(call, x, mask)
 
 
 @rule("F.embedding", lambda f, x: f((x > 0).long(), torch.eye(2).to(x)).sum(2))
-def embedding(call: Call, x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Any:
+def embedding(call: Call, x: Tensor, weight: Tensor, *options: Any, **named: Any) -> Any:
+    if named.get("scale_grad_by_freq", options[3:4] == (True,)) and call.layout(x).padded():
+        # Each sample counts its own ids, as it would alone.
+        raise ApartError("it scales gradients by how often an id occurs")
     if call.layout(weight).batch():
         raise UnsureError("its table is a batch")
     return call.give(call.run(), call.layout(x).moved(range(x.ndim), x.ndim + 1))

@@ -1,6 +1,8 @@
 """Joining, splitting, padding, reversing and rolling, each at a sample's own ends."""
 
+import operator
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..._sliding.spans import Span, beside, positions, shortest, source_of, take
-from ..call import Call, axes_of, fill, listed
-from ..layout import ApartError, Layout, Samples, UnsureError, compressed
+from ..._sliding.spans import Span, beside, positions, shortest, source_of
+from ..call import Call, axes_of, fill, listed, take
+from ..layout import ApartError, Layout, MixingError, Samples, compressed
 from ..registry import rule, taking_sizes
 from ..sizes import plain
 from .indexing import cut, pick
@@ -27,15 +29,14 @@ def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     layout = call.meet(labelled, range(y.ndim))._replace(present=None)
     layouts = [call.layout(x) for x in parts]
     if len(parts) == 1:
-        return call.give(y, layouts[0]._replace(is_copy=False))
+        return call.give(y, layouts[0])
     if any(own.has_batch_in([axis]) for own in layouts):
         return call.give(y, layout.replaced(axis, _all_samples(parts, layouts, axis)))
     held = [own.lengths(axis, x.shape) for own, x in zip(layouts, parts, strict=True)]
     if not any(held):
         return call.give(y, layout)
     columns = [
-        h.each if h else (x.shape[axis],) * call.tracker.count
-        for h, x in zip(held, parts, strict=True)
+        h.each if h else (x.shape[axis],) * call.count for h, x in zip(held, parts, strict=True)
     ]
     totals = [sum(row) for row in zip(*columns, strict=True)]
     layout = layout.replaced(axis, next(filter(None, held)).resized(totals, y.shape[axis]))
@@ -49,7 +50,7 @@ def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Any:
         shape = [max(sizes) for sizes in zip(*(own.shape for own in flags), strict=True)]
         shape[axis] = -1
         is_padding = torch.cat([own.expand(shape) for own in flags], axis)
-        call.tracker.check_backward_follows()
+        call.check_backward_follows()
         y = take(y, axis, is_padding.byte().argsort(dim=axis, stable=True))
     return call.give(y, layout)
 
@@ -59,7 +60,7 @@ def _all_samples(parts: list[Tensor], layouts: list[Layout], axis: int) -> Sampl
     for x, layout in zip(parts, layouts, strict=True):
         held = [factor.holds for factor in layout.factors if factor.axis == axis]
         if len(held) != 1 or not isinstance(held[0], Samples) or held[0].size != x.shape[axis]:
-            raise UnsureError("it joins the batch with something else", loses=True)
+            raise MixingError("it joins the batch with something else", loses=True)
         order += held[0].order
     return Samples(tuple(order))
 
@@ -81,7 +82,7 @@ def split(call: Call, x: Tensor, split_size_or_sections: Any, dim: int = 0) -> A
             raise ApartError("it splits by a padded size")
         return chunk(call, x, sizes, dim)
     call.run()  # for its errors
-    ends = call.tracker.with_sizes(lambda: [0, *accumulate(sizes)])
+    ends = [0, *accumulate(sizes, partial(call.compute, operator.add))]
     if call.layout(x).padded([dim % x.ndim]) and not call.varies(ends[-1]):
         return chunk(call, x, 0, dim)
     return tuple(cut(call, x, dim % x.ndim, slice(*pair)) for pair in pairwise(ends))
@@ -91,7 +92,7 @@ def split(call: Call, x: Tensor, split_size_or_sections: Any, dim: int = 0) -> A
 def chunk(call: Call, x: Tensor, chunks: Any, dim: int = 0) -> Any:
     layout, axis, parts = call.layout(x), dim % x.ndim, call.run()
     for factor in layout.padded([axis]):
-        call.tracker.doubt(factor.holds)
+        call.doubt(factor.holds)
         raise ApartError("it cuts a padded axis into chunks", loses=True)
     if not layout.has_batch_in([axis]):
         return call.give(parts, layout)
@@ -115,9 +116,9 @@ def _reordered(call: Call, x: Tensor, axis: int, source: Any) -> Tensor:
     assert lengths is not None
     own = layout.spread(lengths.each, x.shape)
     steps = positions(x.shape[axis], axis, own)
-    call.tracker.check_backward_follows()
+    call.check_backward_follows()
     index = torch.where(steps < own, source(steps, own.clamp_min(1)), steps)
-    return call.give(take(x, axis, index), layout._replace(is_copy=False))
+    return call.give(take(x, axis, index), layout)
 
 
 def _flipped(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -126,9 +127,9 @@ def _flipped(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
         if layout.padded([axis]):
             x = _reordered(call, x, axis, lambda steps, own: own - 1 - steps)
         elif layout.has_batch_in([axis]):
-            raise UnsureError("it reverses the order of the samples", loses=True)
+            raise MixingError("it reverses the order of the samples", loses=True)
         else:
-            x = call.give(x.flip(axis), layout._replace(is_copy=False))
+            x = call.give(x.flip(axis), layout)
     return x
 
 
@@ -152,16 +153,16 @@ def flip_an_axis(call: Call, x: Tensor) -> Any:
 @taking_sizes
 def roll(call: Call, x: Tensor, shifts: Any, dims: Any = None) -> Any:
     if dims is None or dims == ():
-        raise UnsureError("it rolls the flattened batch", loses=True)
+        raise MixingError("it rolls the flattened batch", loses=True)
     for shift, axis in zip(listed([shifts]), axes_of(dims, x.ndim), strict=True):
         layout = call.layout(x)
         if layout.padded([axis]):
             by = layout.spread(call.each(shift), x.shape)
             x = _reordered(call, x, axis, lambda steps, own, by=by: (steps - by) % own)
         elif layout.has_batch_in([axis]) or call.varies(shift):
-            raise UnsureError("it rolls the samples, or by a padded size", loses=True)
+            raise MixingError("it rolls the samples, or by a padded size", loses=True)
         else:
-            x = call.give(x.roll(shift, axis), layout._replace(is_copy=False))
+            x = call.give(x.roll(shift, axis), layout)
     return x
 
 
@@ -190,9 +191,9 @@ def _pad_axis(
 ) -> Tensor:
     layout = call.layout(x)
     if layout.has_batch_in([axis]):
-        raise UnsureError("it pads the batch axis", loses=True)
+        raise MixingError("it pads the batch axis", loses=True)
     lengths, amounts = layout.lengths(axis, x.shape), [int(plain(amount)) for amount in pair]
-    sizes = lengths.each if lengths else (x.shape[axis],) * call.tracker.count
+    sizes = lengths.each if lengths else (x.shape[axis],) * call.count
     befores, afters = (call.each(amount) for amount in pair)
     is_varying, size = any(map(call.varies, pair)), x.shape[axis] + sum(amounts)
     if lengths is None and not is_varying:
@@ -212,7 +213,7 @@ def _pad_axis(
         own, offset = own - start + after.clamp_max(0), offset - start
     is_old = (offset >= 0) & (offset < own)
     source = source_of(offset, Span(start, own), mode).clamp(0, max(x.shape[axis] - 1, 0))
-    call.tracker.check_backward_follows()
+    call.check_backward_follows()
     if mode == "constant" and not call.varies(pair[0]):
         y = F.pad(x, [0, 0] * (x.ndim - 1 - axis) + amounts, value=value)
     else:
@@ -239,7 +240,7 @@ def triangle(call: Call, x: Tensor, diagonal: int = 0) -> Any:
     for axis in (x.ndim - 2, x.ndim - 1):
         layout.lengths(axis, x.shape)
     if layout.has_batch_in((x.ndim - 2, x.ndim - 1)):
-        raise UnsureError("it runs over the samples")
+        raise MixingError("it runs over the samples")
     return call.give(call.run(), layout)
 
 
@@ -247,14 +248,13 @@ def triangle(call: Call, x: Tensor, diagonal: int = 0) -> Any:
 def diagonal(call: Call, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
     layout, y, axes = call.layout(x), call.run(), axes_of((dim1, dim2), x.ndim)
     if layout.has_batch_in(axes):
-        raise UnsureError("it runs over the samples", loses=True)
+        raise MixingError("it runs over the samples", loses=True)
     held = [layout.lengths(axis, x.shape) for axis in axes]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     layout = layout.moved([kept.index(a) if a in kept else None for a in range(x.ndim)], y.ndim)
     if any(held):
         rows, columns = (
-            h.each if h else (x.shape[a],) * call.tracker.count
-            for h, a in zip(held, axes, strict=True)
+            h.each if h else (x.shape[a],) * call.count for h, a in zip(held, axes, strict=True)
         )
         each = [
             min(r + min(offset, 0), c - max(offset, 0)) for r, c in zip(rows, columns, strict=True)
@@ -267,7 +267,7 @@ def diagonal(call: Call, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 
 def diag_embed(call: Call, x: Tensor) -> Any:
     layout = call.layout(x)
     if layout.has_batch_in([x.ndim - 1]):
-        raise UnsureError("it runs over the samples", loses=True)
+        raise MixingError("it runs over the samples", loses=True)
     grown = layout.moved(range(x.ndim), x.ndim + 1)
     return call.give(call.run(), grown.replaced(x.ndim, layout.lengths(x.ndim - 1, x.shape)))
 
@@ -276,7 +276,7 @@ def diag_embed(call: Call, x: Tensor) -> Any:
 def diff(
     call: Call, x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
 ) -> Any:
-    run, axis = call.tracker.call_paused, dim % x.ndim
+    run, axis = call.follow, dim % x.ndim
     x = run(torch.cat, ([part for part in (prepend, x, append) if part is not None], dim), {})
     for _ in range(n):
         later, earlier = (

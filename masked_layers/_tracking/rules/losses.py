@@ -34,7 +34,7 @@ def _reduced(call: Call, each: Tensor, mask: Tensor, layout: Layout, reduction: 
 
 
 def _mask(call: Call, layout: Layout, shape: torch.Size) -> Tensor:
-    call.tracker.check_backward_follows()
+    call.check_backward_follows()
     for factor in layout.padded():
         if (guess := getattr(factor.holds, "guess", None)) is not None:
             guess.is_used = True

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._core.dtypes import cast, work_dtype
+from ..._core.runtime import rms_eps
 from ..._functional import normalization, reductions, statistics
 from ..._sliding.spans import beside
 from ..call import Call, trailing
-from ..layout import ApartError, UnsureError
+from ..layout import ApartError, MixingError
 from ..registry import rule, taking_sizes
 
 
@@ -26,7 +27,7 @@ def _normalise(
 ) -> Any:
     call.mixes(x, [1])
     if call.layout(x).has_batch_in(range(2, x.ndim)) and 0 not in mixed and mixed:
-        raise UnsureError("its statistics run over the samples")
+        raise MixingError("its statistics run over the samples")
     mask = call.mask(x, mixed)
     return call.give(call.run() if mask is None else layer(beside(mask, x)), call.layout(x))
 
@@ -138,12 +139,12 @@ def group_norm(
 def _trailing_mask(call: Call, x: Tensor, shape: Sequence[Any], *parameters: Any) -> Tensor | None:
     layout, axes = call.layout(x), trailing(x, len(shape))
     if layout.has_batch_in(axes):
-        raise UnsureError("its statistics run over the samples")
+        raise MixingError("its statistics run over the samples")
     if any(call.layout(parameter).factors for parameter in parameters):
         raise ApartError("its weight is a batch, or has a padded axis")
     for factor in layout.padded(axes):
         if not call.varies(shape[factor.axis - x.ndim]):
-            call.tracker.doubt(factor.holds)
+            call.doubt(factor.holds)
     return None if (mask := call.mask(x, axes)) is None else beside(mask, x)
 
 
@@ -175,7 +176,5 @@ def rms_norm(
         return call.give(call.run(), call.layout(x))
     axes, wide = tuple(trailing(x, len(normalized_shape))), cast(call.filled(x), work_dtype(x))
     squares = reductions.masked_mean(wide.square(), mask, axes, True, eps=0)
-    y = cast(
-        wide * (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt(), x.dtype
-    )
+    y = cast(wide * (squares + (rms_eps(x) if eps is None else eps)).rsqrt(), x.dtype)
     return call.give(y if weight is None else y * weight, call.layout(x))

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._core.runtime import base_of
 from ..._core.transfers import send
 from ..call import Call, fill, from_right, is_sure
-from ..layout import Layout, UnsureError
+from ..layout import Layout, MixingError, UnsureError
 from ..registry import entry_by_entry, rule, taking_sizes
 from ..sizes import plain
 
@@ -38,6 +38,7 @@ _STEEP_BINARY = """div divide true_divide pow float_power atan2 arctan2 hypot xl
     __ifloordiv__"""
 _BITWISE = """bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__
     __or__ __xor__ __rand__ __ror__ __rxor__ __iand__ __ior__ __ixor__ __lshift__ __rshift__"""
+_ON_FORM = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "transpose_"}
 _LARGEST_EXPONENT = 5  # the square of its exp fits float16
 
 
@@ -93,7 +94,7 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
 @entry_by_entry
 def steep(call: Call, *_: Any, **__: Any) -> Any:
     """What is not finite in the padding would reach the gradient of any later parameter."""
-    is_training = call.tracker.is_training or torch.is_grad_enabled()
+    is_training = call.is_training or torch.is_grad_enabled()
     return pointwise(call, is_steep=is_training and not _is_gentle(call))
 
 
@@ -110,11 +111,14 @@ def is_in_place(call: Call) -> bool:
     name = call.name
     if name.endswith("__"):
         return name.startswith("__i") and name not in ("__invert__", "__int__", "__index__")
-    return name.endswith("_")
+    return name.endswith("_") or call.kwargs.get("inplace") is True
 
 
 def writes(call: Call) -> bool:
-    return is_in_place(call) or call.name == "__setitem__"
+    is_in_tensor = (
+        bool(call.args) and isinstance(call.args[0], Tensor) and call.name not in _ON_FORM
+    )
+    return is_in_tensor and (is_in_place(call) or call.name == "__setitem__")
 
 
 def check_writable(call: Call, layout: Layout) -> None:
@@ -122,10 +126,8 @@ def check_writable(call: Call, layout: Layout) -> None:
     if not writes(call):
         return
     x = call.args[0]
-    if call.layout(x).is_copy:
-        raise UnsureError("it writes to a part of a tensor that lies elsewhere in each sample")
     base = base_of(x)
-    is_seen = base is not None and call.tracker.knows(base)  # or else torch made it for itself
+    is_seen = base is not None and call.knows(base)  # or else torch made it for itself
     if is_seen and layout.padded() and not call.layout(base).padded():
         raise UnsureError("it writes padded values through a view of a tensor with no padding")
 
@@ -157,17 +159,28 @@ def _with_own_numbers(
     """Each sample gets its own value of a size, or of a scalar that was reduced over the batch."""
     shape, like = torch.broadcast_shapes(*[x.shape for x in tensors]), tensors[0]
     wanted = like.dtype if is_in_place(call) else call.run_with([*map(plain, operands)]).dtype
+    # An empty sample's own 0 could divide.
+    stand_ins = [
+        n if n in call.alive or not call.alive else call.alive[0] for n in range(call.count)
+    ]
     for number, operand in enumerate(operands):
         if isinstance(operand, Tensor) and (each := call.layout(operand).each) is not None:
-            rows = layout.spread(range(len(each)), shape)
-            operands[number] = each[send(rows, each.device)]
+            rows = layout.spread(stand_ins, shape)
+            operands[number] = send(each[send(rows, each.device)], like.device)
         elif call.varies(operand):
-            values = layout.spread(call.each(operand), shape)
-            is_wide = like.dtype == torch.float64 or not values.is_floating_point()
+            values = layout.spread([call.each(operand)[sample] for sample in stand_ins], shape)
+            is_wide = like.dtype == torch.float64 or not (
+                values.is_floating_point() or like.is_floating_point()
+            )
             operands[number] = send(values if is_wide else values.float(), like.device)
     if call.name.startswith(("masked_fill", "fill_")):  # which take no tensor of values
-        x, value = operands[0], operands[-1].to(wanted)
-        result = value.where(operands[1], x) if call.name != "fill_" else value
+        named = dict(
+            zip(
+                [*("input", "mask", "value")[: len(call.args)], *call.kwargs], operands, strict=True
+            )
+        )
+        x, value = operands[0], named.get("value", operands[-1]).to(wanted)
+        result = value.where(named["mask"], x) if call.name != "fill_" else value
         return x.copy_(result) if is_in_place(call) else result
     if call.name.startswith(("clamp", "clip")):  # which take no number beside a tensor
         operands = [like.new_tensor(n) if isinstance(n, (int, float)) else n for n in operands]
@@ -186,11 +199,11 @@ def _of_scalars(call: Call, operands: list[Any]) -> Any:
             if layout.is_pooled and layout.each is None:
                 return call.give(call.run(), Layout(is_pooled=True))
             if layout.each is None and is_in_place(call) and not each:
-                operand = operand.expand(call.tracker.count)
+                operand = operand.expand(call.count)
             each.append((operand if layout.each is None else layout.each).clone())
         elif call.varies(operand):
             if any(x.requires_grad for x in operands if isinstance(x, Tensor)):
-                raise UnsureError("it combines a total over the batch with a padded size")
+                raise MixingError("it combines a total over the batch with a padded size")
             each.append(send(torch.tensor(call.each(operand), device="cpu"), _device(operands)))
         else:
             each.append(operand)
@@ -204,12 +217,11 @@ def _device(operands: list[Any]) -> torch.device:
 
 
 _CONVERSIONS = """float double half bfloat16 long int short char byte bool cpu contiguous data real
-    detach_ zero_"""
+    zero_"""
 _RANDOM = "dropout dropout1d alpha_dropout feature_alpha_dropout"
 
 
 @rule(" ".join(f"Tensor.{name}" for name in _CONVERSIONS.split()), lambda f, x: f(x.detach() * 3))
-@rule("Tensor.requires_grad_", lambda f, x: f(x))
 @rule("Tensor.imag", lambda f, x: f(torch.complex(x, x)))
 @rule("Tensor.to Tensor.type", lambda f, x: f(x, torch.float32))
 @rule("Tensor.type_as", lambda f, x: f(x, x.float()))
@@ -235,15 +247,21 @@ def of_the_first(call: Call, x: Any, *_: Any, **__: Any) -> Any:
     if result is x and call.name == "zero_":
         check_writable(call, layout)
     if layout.each is not None and isinstance(result, Tensor):
-        is_converted = call.name in f"{_CONVERSIONS} to type type_as as_tensor".split()[:-1]
+        is_converted = call.name in f"{_CONVERSIONS} to type type_as as_tensor".split()
         each = layout.each.to(result) if is_converted and call.name != "zero_" else None
         layout = layout._replace(each=each, is_pooled=each is not None)
-    return call.give(result, layout if result is x else layout._replace(is_copy=False))
+    return call.give(result, layout)
 
 
-@rule("Tensor.cuda", lambda f, x: x)
+@rule("Tensor.cuda", lambda f, x: f(x).cpu())
 def to_a_gpu(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
     return of_the_first(call, x)
+
+
+@rule("Tensor.requires_grad_ Tensor.detach_", lambda f, x: f(x * 1))
+def unchanged(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
+    """In place, but with no write."""
+    return call.run()
 
 
 @rule("prelu", lambda f, x: f(x, torch.arange(4.0).to(x)))

@@ -39,7 +39,7 @@ def contract(
     cleaned = []
     for x, own in operands:
         axes = [axis for axis, label in enumerate(own) if label in summed]
-        is_shared = call.layout(x).batch() is None and call.tracker.count > 1
+        is_shared = call.layout(x).batch() is None and call.count > 1
         cleaned.append(x if is_shared else call.filled(x, axes))
     for factor in inner.padded():
         is_zeroed = any(
@@ -96,9 +96,15 @@ def _multiplied(call: Call, left: Tensor, right: Tensor, layout: Layout, run: An
 @rule("mm", lambda f, x: f(x.mT.flatten(0, 1), _weights(x, 4, 2)).view(x.shape[0], -1, 2))
 @rule("mv", lambda f, x: f(x.mT.flatten(0, 1), _weights(x, 4)).view(x.shape[0], -1))
 @rule("dot", lambda f, x: x * (f(x[:, 0, 0], x[:, 0, 1]).detach().isnan().all() + 1))
-def matmul(call: Call, left: Tensor, other: Any = None, mat2: Any = None) -> Any:
+def matmul(
+    call: Call, left: Tensor, other: Any = None, *options: Any, mat2: Any = None, **named: Any
+) -> Any:
     (left, right), layout = contract(call, *_matrices(left, mat2 if other is None else other))
-    return call.give(_multiplied(call, left, right, layout, call.function), layout)
+
+    def run(left: Tensor, right: Tensor) -> Tensor:
+        return call.function(left, right, *options, **named)
+
+    return call.give(_multiplied(call, left, right, layout, run), layout)
 
 
 @rule("baddbmm", lambda f, x: f(x[..., :1], x, x.mT, alpha=2))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..._core import runtime
 from ..._sliding.recurrent import recur_by_function
 from ..call import Call
-from ..layout import PLAIN, Factor, Layout, Samples, UnsureError
+from ..layout import PLAIN, Factor, Layout, MixingError, Samples, UnsureError
 from ..registry import RULES, Rule, rule, taking_sizes
 
 
@@ -30,12 +30,12 @@ def _both_ways(f: Any, x: Tensor) -> Any:
 def recur(call: Call, x: Tensor, state: Any, *options: Any) -> Any:
     if x.ndim != 3:  # packed already, and `state` is the batch sizes
         y, *final = call.run()
-        batch = call.tracker.packings.get(id(state), (None, PLAIN))[1].batch()
+        batch = call.packings.get(id(state), (None, PLAIN))[1].batch()
         return y, *call.give(final, Layout((Factor(1, batch.holds),)) if batch else PLAIN)
     time, layout = int(options[-1]), call.layout(x)
     call.mixes(x, [2])
     if layout.has_batch_in([time]):
-        raise UnsureError("it runs over the samples", loses=True)
+        raise MixingError("it runs over the samples", loses=True)
     states = layout.moved([None if time == 0 else 1, 1 if time == 0 else None, None], 3)
     states = states._replace(present=states.present if states.padded() else None)
     if (mask := call.mask(x, [time])) is None:
@@ -78,19 +78,19 @@ def pack(call: Call, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
         raise UnsureError("it is given lengths that reach into the padding")
     data, sizes = call.run()
     each = dict(zip(order, given, strict=True))
-    own = [each.get(sample, 0) for sample in range(call.tracker.count)]
+    own = [each.get(sample, 0) for sample in range(call.count)]
     factors = [Factor(0, call.new_lengths(own, x.shape[time], old))]
     factors += [Factor(1, batch.holds)] if batch else []
-    call.tracker.packings[id(sizes)] = (sizes, Layout(tuple(factors)))
+    call.packings[id(sizes)] = (sizes, Layout(tuple(factors)))
     # No padding is left. The sizes are marked only so that the rules are asked again.
     return call.give(data, PLAIN), call.give(sizes, Layout(is_pooled=True))
 
 
 @taking_sizes
 def unpack(call: Call, data: Tensor, sizes: Tensor, batch_first: bool, *_: Any) -> Any:
-    if id(sizes) not in call.tracker.packings:
+    if id(sizes) not in call.packings:
         raise UnsureError("it unpacks a sequence that was packed elsewhere", loses=True)
-    (y, lengths), layout = call.run(), call.tracker.packings[id(sizes)][1]
+    (y, lengths), layout = call.run(), call.packings[id(sizes)][1]
     old: Any = layout.factors[0].holds
     layout = layout.replaced(0, old.resized(old.each, y.shape[int(batch_first)]))
     call.give(lengths, layout.moved([None, 0], 1))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.dtypes import cast, worst_value
+from ..._core.dtypes import cast, float_dtype, worst_value
 from ..._functional import order, ranks, reductions, statistics
 from ..._sliding.spans import beside
-from ..call import Call, axes_of, fill
-from ..layout import PLAIN, ApartError, Layout, Samples, UnsureError
+from ..call import Call, axes_of, fill, listed
+from ..layout import PLAIN, ApartError, Layout, Samples
 from ..registry import rule
 from .pointwise import pointwise
 
@@ -35,7 +35,7 @@ def reduce(call: Call, x: Tensor, dim: Any, keepdim: bool, masked: Masked) -> An
     y = call.run() if mask is None else masked(x, beside(mask, x), axes, keepdim)
     result, batch = without_axes(layout, x.ndim, axes, keepdim), layout.batch()
     # Alone, a reduction of everything would be each sample's own. A loss is the batch's.
-    in_order = Samples(tuple(range(call.tracker.count)))
+    in_order = Samples(tuple(range(call.count)))
     if isinstance(y, Tensor) and not y.ndim and batch is not None and batch.holds == in_order:
         whole = x.new_ones((), dtype=torch.bool) if mask is None else beside(mask, x)
         rows = [
@@ -69,10 +69,14 @@ def total(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False, **optio
 @rule("mean nanmean", _over_time)
 def mean(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     def masked(x: Tensor, mask: Tensor, axes: list[int], keepdim: bool) -> Tensor:
-        x, mask = cast(x, dtype or x.dtype), mask & ~x.isnan() if call.name == "nanmean" else mask
+        x, is_nan = cast(x, dtype or x.dtype), call.name == "nanmean"
         if x.is_complex():
             return torch.complex(*(masked(part, mask, axes, keepdim) for part in (x.real, x.imag)))
-        return reductions.masked_mean(x, mask, axes, keepdim, eps=0)
+        y = reductions.masked_mean(x, mask & ~x.isnan() if is_nan else mask, axes, keepdim, eps=0)
+        if not is_nan:
+            return y
+        only_nan = ~(mask & ~x.isnan()).any(axes, keepdim) & mask.expand_as(x).any(axes, keepdim)
+        return y.masked_fill(only_nan, math.nan)
 
     return reduce(call, x, dim, keepdim, masked)
 
@@ -130,6 +134,8 @@ def located(
         return extreme(call, x)
     if dim is None and call.layout(x).padded():
         raise ApartError("its position in the flattened tensor depends on the padding")
+    for axis in axes_of(dim, x.ndim) if dim is not None else ():
+        call.layout(x).lengths(axis, x.shape)  # an index along a merged axis counts the padding
 
     def masked(x: Tensor, mask: Tensor, axes: list[int], keepdim: bool) -> Any:
         # The padding comes last, so of equals it is never the first.
@@ -145,6 +151,8 @@ def located(
 
 @rule("any all", lambda f, x: (f(x > -1, 2), x * f(x == 0), x * f(x != 0)))
 def truth(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if dim is not None and not listed([dim]):  # which reduces nothing
+        return call.give(call.run(), call.layout(x))
     # By `if mask.all()`, a model decides whether it has to mask.
     if dim is None and (call.layout(x).is_mask or not call.layout(x).batch()):
         return call.give(call.run(), PLAIN)
@@ -164,7 +172,7 @@ def count(call: Call, x: Tensor, dim: Any = None) -> Any:
 def logsumexp(call: Call, x: Tensor, dim: Any, keepdim: bool = False) -> Any:
     def masked(x: Tensor, mask: Tensor, axes: list[int], keepdim: bool) -> Tensor:
         is_occupied = mask.any(axes, True)
-        hidden = fill(fill(x, mask, -math.inf), is_occupied)
+        hidden = fill(fill(cast(x, float_dtype(x)), mask, -math.inf), is_occupied)
         return hidden.logsumexp(axes, keepdim)
 
     return reduce(call, x, dim, keepdim, masked)
@@ -172,11 +180,18 @@ def logsumexp(call: Call, x: Tensor, dim: Any, keepdim: bool = False) -> Any:
 
 @rule("median", lambda f, x: (f(x, 2), x * f(x)))
 def median(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if (
+        dim is not None
+        and call.layout(x).lengths(dim % max(x.ndim, 1), x.shape)
+        and call.layout(x).present is None
+    ):
+        raise ApartError("of equal entries, it picks one by the order of its search")
+
     def masked(x: Tensor, mask: Tensor, axes: list[int], keepdim: bool) -> Any:
         values = order.masked_median(x, mask, axes, True)
         if dim is None:
             return values.squeeze(axes)
-        indices = ((x == values) & mask).byte().argmax(axes[0], keepdim)
+        indices = (((x == values) | x.isnan()) & mask).byte().argmax(axes[0], keepdim)
         return torch.return_types.median((values if keepdim else values.squeeze(axes), indices))
 
     return reduce(call, x, dim, keepdim, masked)
@@ -214,7 +229,7 @@ def norm(
 
 @rule("F.cosine_similarity", lambda f, x: (f(x, x.sin(), 2), f(x, x.mean(2, True))))
 def cosine_similarity(call: Call, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
-    x1, x2 = call.tracker.call_paused(torch.broadcast_tensors, (x1, x2), {})
+    x1, x2 = call.follow(torch.broadcast_tensors, (x1, x2), {})
     axes = axes_of(dim, x1.ndim)
     y = call.function(call.filled(x1, axes), call.filled(x2, axes), dim, eps)
     return call.give(y, without_axes(call.layout(x1), x1.ndim, axes, False))
@@ -224,12 +239,7 @@ def cosine_similarity(call: Call, x1: Tensor, x2: Tensor, dim: int = 1, eps: flo
 def pairwise_distance(
     call: Call, x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False
 ) -> Any:
-    x1, _ = call.tracker.call_paused(torch.broadcast_tensors, (x1, x2), {})
+    x1, _ = call.follow(torch.broadcast_tensors, (x1, x2), {})
     if call.layout(x1).padded([x1.ndim - 1]):
         raise ApartError("it takes a distance along a padded axis")
     return call.give(call.run(), without_axes(call.layout(x1), x1.ndim, [x1.ndim - 1], keepdim))
-
-
-@rule("unique unique_consecutive nonzero argwhere bincount", lambda f, x: x)
-def listing(call: Call, *_: Any, **__: Any) -> Any:
-    raise UnsureError("what it lists or counts includes the padding", loses=True)

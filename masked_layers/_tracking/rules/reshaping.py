@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..call import Call, axes_of, from_right, listed
-from ..layout import ApartError, Factor, Layout, Lengths, Samples, UnsureError
+from ..layout import ApartError, Factor, Layout, Lengths, MixingError, Samples, UnsureError
 from ..registry import rule, taking_sizes
 from ..sizes import plain
 from .sizes import size_of
@@ -30,16 +30,16 @@ def _reshaped(call: Call, x: Tensor, shape: torch.Size) -> Layout:
         outer = next(a for a, own in enumerate(steps) if own < reach)
         group, rest = divmod(steps[outer], step)
         if isinstance(holds, Samples):
-            raise UnsureError("it cuts the batch axis into parts", loses=True)
+            raise MixingError("it cuts the batch axis into parts", loses=True)
         if rest or not group or holds.size % group or steps[outer] * shape[outer] % reach:
             raise ApartError("it cuts across a padded axis", loses=True)
         if any(length % group for length in holds.each):
-            call.tracker.doubt(holds)
+            call.doubt(holds)
             raise ApartError(f"it cuts a padded axis into groups of {group}", loses=True)
         each = [length // group for length in holds.each]
         factors.append(Factor(outer, holds.resized(each, holds.size // group, stride=group)))
     whole = [_with_inner_axes(factor, factors, shape) for factor in factors]
-    return Layout(tuple(whole), is_pooled=layout.is_pooled, is_copy=layout.is_copy)
+    return Layout(tuple(whole), is_pooled=layout.is_pooled)
 
 
 def _with_inner_axes(factor: Factor, all_factors: list[Factor], shape: torch.Size) -> Factor:
@@ -61,11 +61,11 @@ def _check_sizes(call: Call, y: Tensor, sizes: list[Any]) -> None:
             continue
         if call.varies(asked) and not getattr(asked, "spans_batch", False):
             own, wanted = call.each(got), call.each(asked)
-            if any(own[i] != wanted[i] and own[i] for i in call.tracker.alive):
+            if any(own[i] != wanted[i] and own[i] for i in call.alive):
                 raise ApartError("each sample's entries would have to move", loses=True)
         elif call.varies(got) and not call.varies(asked):
             for factor in call.layout(y).padded([axis]):
-                call.tracker.doubt(factor.holds)
+                call.doubt(factor.holds)
             raise ApartError("it gives a padded axis a size that no shape gave it", loses=True)
 
 
@@ -122,13 +122,13 @@ def permute(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
     order = call.run(torch.empty(tuple(range(x.ndim)), device="meta")).shape
     layout = call.layout(x)
     moved = layout.moved([order.index(axis) for axis in range(x.ndim)], x.ndim)
-    return call.give(call.run(), moved._replace(is_copy=layout.is_copy))
+    return call.give(call.run(), moved)
 
 
 @rule("Tensor.unsqueeze_ Tensor.squeeze_", lambda f, x: f(x[:, None] * 1, 1).mean(-1))
 @rule("Tensor.transpose_", lambda f, x: f(x * 1, 1, 2).mean(1))
 def in_place(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    twin = call.tracker.call_paused(getattr(Tensor, call.name[:-1]), (x, *args), kwargs)
+    twin = call.follow(getattr(Tensor, call.name[:-1]), (x, *args), kwargs)
     return call.give(call.run(), call.layout(twin))
 
 
@@ -204,7 +204,7 @@ def repeat_interleave(call: Call, x: Tensor, repeats: Any, dim: Any = None, **_:
 @taking_sizes
 def append_an_axis(call: Call, x: Tensor, num_classes: int = -1) -> Any:
     if call.name == "one_hot" and (num_classes == -1):
-        raise UnsureError("its number of classes depends on the whole batch")
+        raise MixingError("its number of classes depends on the whole batch")
     layout = call.layout(x).moved(range(x.ndim), x.ndim + 1)
     return call.give(call.run(), layout.replaced(x.ndim, call.axis_of_size(num_classes)))
 

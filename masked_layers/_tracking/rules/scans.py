@@ -10,7 +10,7 @@ from ..._core.dtypes import worst_value
 from ..._functional.softmax import masked_log_softmax, masked_softmax
 from ..._sliding.spans import beside
 from ..call import Call, axes_of, fill
-from ..layout import ApartError, UnsureError
+from ..layout import ApartError, MixingError, UnsureError
 from ..registry import rule, taking_sizes
 
 _LOG_OF_ZERO = -1e4  # finite even in float16, so that a gradient of 0 stays 0
@@ -20,7 +20,7 @@ def _axis(call: Call, x: Tensor, dim: Any) -> int:
     if not isinstance(dim, int) or not x.ndim:
         raise UnsureError("it is not told its axis")
     if call.layout(x).has_batch_in([dim % x.ndim]):
-        raise UnsureError("it runs over the samples")
+        raise MixingError("it runs over the samples")
     return dim % x.ndim
 
 

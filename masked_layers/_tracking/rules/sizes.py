@@ -9,7 +9,7 @@ from torch import Tensor
 from ..call import Call
 from ..layout import ApartError, Samples, UnsureError
 from ..registry import rule
-from ..sizes import BatchSize, varying
+from ..sizes import asking
 
 # These tell nothing of sizes or values, and change neither.
 _PROPERTIES = """dtype device ndim layout requires_grad grad_fn grad is_leaf is_cpu is_cuda is_meta
@@ -29,30 +29,28 @@ UNREVEALING = {
 def size_of(call: Call, x: Tensor, axis: int) -> Any:
     own, size = [f.holds for f in call.layout(x).factors if f.axis == axis], x.shape[axis]
     if len(own) == 1 and isinstance(own[0], Samples) and own[0].size == size:
-        batch = BatchSize(size)
-        batch.samples, batch.token = own[0], call.tracker.token
-        return batch
+        return call.batch_size(own[0])
     padded = [holds for holds in own if not isinstance(holds, Samples)]
     if not padded or not size:
         return size
     rest = size // math.prod(holds.size for holds in padded)
     each = [rest * math.prod(lengths) for lengths in zip(*(h.each for h in padded), strict=True)]
-    return varying(size, each, call.tracker.token, padded[0], len(padded) < len(own))
+    return call.varying(size, each, padded[0], len(padded) < len(own))
 
 
 @rule("Tensor.shape", lambda f, x: x.sum(2) / f(x)[2])
 @rule("Tensor.size", lambda f, x: x.sum(2) / f(x, 2) ** 0.5)
 def shape(call: Call, x: Tensor, dim: int | None = None) -> Any:
     if dim is None:
-        return torch.Size([size_of(call, x, axis) for axis in range(x.ndim)])
+        return torch.Size([asking(size_of(call, x, axis)) for axis in range(x.ndim)])
     call.run()  # for its errors
-    return size_of(call, x, dim % x.ndim)
+    return asking(size_of(call, x, dim % x.ndim))
 
 
 @rule("numel nelement", lambda f, x: x.contiguous().view(f(x)).view(x.shape))
 def count(call: Call, x: Tensor) -> Any:
     sizes = [size_of(call, x, axis) for axis in range(x.ndim)]
-    return call.tracker.with_sizes(lambda: math.prod(sizes))
+    return asking(call.compute(lambda *own: math.prod(own), *sizes))
 
 
 @rule("Tensor.__len__", lambda f, x: x * len(x.permute(2, 0, 1)))
@@ -78,7 +76,7 @@ def item(call: Call, x: Tensor) -> Any:
         raise UnsureError("it hands padded values to Python")
     if layout.each is None or x.dtype == torch.bool or x.is_complex():
         return scalar(call, x)
-    return varying(call.run(), call.each(x), call.tracker.token)
+    return asking(call.varying(call.run(), call.each(x)))
 
 
 @rule("Tensor.__int__ Tensor.__float__ Tensor.__index__ Tensor.__bool__", _with_own_maximum)
@@ -87,7 +85,7 @@ def scalar(call: Call, x: Tensor) -> Any:
     if call.layout(x).each is None:
         return value
     each = call.each(x)
-    answers = {type(value)(each[sample]) for sample in call.tracker.alive}
+    answers = {type(value)(each[sample]) for sample in call.alive}
     if len(answers) > 1:
         raise ApartError("its Python code reads a value that differs between the samples")
     return answers.pop() if answers else value

@@ -11,7 +11,7 @@ from ..._sliding import placement, resizing
 from ..._sliding.spans import beside, find_spans
 from ..._sliding.windows import Window, per_axis, transposed, windows_of
 from ..call import Call, fill, trailing
-from ..layout import ApartError, Layout, Lengths, UnsureError, compressed
+from ..layout import ApartError, Layout, Lengths, MixingError, UnsureError, compressed
 from ..registry import rule, taking_sizes
 from ..skipping import convolve_by_length
 
@@ -36,7 +36,9 @@ def _kernel(x: Tensor, rank: int = 1) -> Tensor:
 def _padded_axes(call: Call, x: Tensor, axes: Sequence[int]) -> dict[int, Lengths]:
     layout = call.layout(x)
     if layout.has_batch_in(axes) and layout.padded():
-        raise UnsureError("its window runs over the samples as well", loses=True)
+        raise MixingError("its window runs over the samples as well", loses=True)
+    if layout.padded(axes):
+        call.mends()
     return {axis: own for axis in axes if (own := layout.lengths(axis, x.shape)) is not None}
 
 
@@ -74,7 +76,7 @@ def _slide(
     held = _padded_axes(call, x, axes)
     if not held:
         return call.give(call.run(x), layout.without(axes, x.ndim))
-    call.tracker.check_backward_follows()
+    call.check_backward_follows()
     given = layout.included(x.shape, layout.padded(axes))
     within = None if layout.present is None else _extents(layout, x, axes)
     y, mask = layer(call.run, x, given, windows, *options, within=within)
@@ -285,13 +287,17 @@ def pool_with_indices(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
 
 
 @rule(
-    "F.fractional_max_pool2d F.fractional_max_pool3d F.fractional_max_pool2d_with_indices "
-    "F.fractional_max_pool3d_with_indices torch.batch_norm_stats",
-    lambda f, x: x,
+    "F.fractional_max_pool2d F.fractional_max_pool2d_with_indices",
+    lambda f, x: f(x[..., None], (2, 1), (2, 1), _random_samples=x.new_full((len(x), 4, 2), 0.5)),
     is_layer=True,
 )
-def unmaskable(call: Call, *_: Any, **__: Any) -> Any:
-    raise UnsureError("it has no masked form", loses=True)
+@rule(
+    "F.fractional_max_pool3d F.fractional_max_pool3d_with_indices",
+    lambda f, x: f(_spatial(f, x), 2, 1, _random_samples=x.new_full((len(x), 4, 3), 0.5)),
+    is_layer=True,
+)
+def fractional_pool(call: Call, *_: Any, **__: Any) -> Any:
+    raise ApartError("its windows depend on the length", loses=True)
 
 
 def _resizing(f: Any, x: Tensor) -> Any:
@@ -316,7 +322,7 @@ def interpolate(
     factors = resizing.upsampling_factors(len(axes), scale_factor, mode, align_corners or antialias)
     if not factors:
         raise ApartError("it interpolates to a size, or by a fraction", loses=True)
-    call.tracker.check_backward_follows()
+    call.check_backward_follows()
     _check_no_hole_at_an_end(layout, x, axes)
     y, mask = resizing.upsample(call.run, x, layout.included(x.shape, layout.padded(axes)), factors)
     result = layout._replace(present=None)
