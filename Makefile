@@ -30,13 +30,16 @@ test-triton: .venv/examples.installed .venv/dev.installed .venv/triton.installed
 	$(PYTEST) -m compiles tests/test_triton_compiles.py $(ARGS)
 
 # It installs nothing: PYTHON needs torch for CUDA, Triton, einops, pytest-xdist, onnxruntime, scipy,
-# matplotlib and tabulate. Each step runs even if an earlier one fails, within its own time limit.
+# transformers, matplotlib and tabulate. Each step has a time limit, and runs even if another fails.
 gpu-check:
 	$(PYTHON) -c "import torch, triton; print(torch.cuda.get_device_name(), triton.__version__)"
 	status=0; \
 	OMP_NUM_THREADS=1 timeout 390 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda \
 		-k "triton or reference" $(ON_ANY_DEVICE) || status=1; \
 	timeout 180 $(PYTHON) -m benchmarks --device cuda --triton --parts table --seconds 0.03 || status=1; \
+	timeout 420 $(PYTHON) -m pytest -q -n 4 --full --device cuda tests/test_models_on_a_device.py || status=1; \
+	timeout 420 $(PYTHON) -m benchmarks --device cuda --parts skipping compiled --only "16,128|clips" \
+		--seconds 0.1 || status=1; \
 	exit $$status
 
 test-hub: .venv/dev.installed .venv/hub.installed .venv/kernels.built

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import time
 from dataclasses import replace
 from itertools import product
 from math import log2, nan, prod
@@ -13,7 +14,7 @@ from tabulate import tabulate
 
 import masked_layers as ml
 
-from .measure import launches_and_bytes, peak_bytes, race
+from .measure import Job, launches_and_bytes, peak_bytes, race
 from .rows import CALLS, COUNTED, OPERATIONS, SWEEP_SHAPES, SWEPT, TABLE, WITHOUT_KERNEL, Row
 
 PEERS = ("shortcut", "torch's own", "compiled", "unmasked", "copy")
@@ -141,41 +142,57 @@ def models(options: argparse.Namespace) -> None:
     print(tabulate(lines, ["Work", "ms", "ratio"], "github", disable_numparse=True))
 
 
+def _print_rows(rows: list[dict[str, str]]) -> None:
+    headers = list({header: None for row in sorted(rows, key=len)[::-1] for header in row})
+    lines = [[row.get(header, "") for header in headers] for row in rows]
+    print(tabulate(lines, headers, "github", disable_numparse=True))
+
+
+def _against_stock(name: str, jobs: dict[str, Job], options: argparse.Namespace) -> dict[str, str]:
+    start = time.perf_counter()
+    jobs["ours"]()
+    first = time.perf_counter() - start
+    times = race(jobs, options.device, 10 * options.seconds, min_rounds=3)
+    ratios = {n: f"{times['stock'] / own:.2f}" for n, own in times.items() if n != "stock"}
+    stock = f"{times['stock'] * 1e3:.4g}"
+    return {"Work": name, "stock, ms": stock, **ratios, "first call, s": f"{first:.1f}"}
+
+
 def skipping(options: argparse.Namespace) -> None:
-    """Lengths are spread evenly. The last column is the same race with no padding."""
     from .whole_models import FAMILIES, pretrained
 
-    lines, device = [], options.device
+    print("Here a ratio is the stock model's time over that column's.")
+    rows, device = [], options.device
     for family in (*FAMILIES, *[pretrained] * options.hub):
         for (name, jobs), (_, full) in zip(
             family(device, False), family(device, True), strict=True
         ):
             if not re.search(options.only, name):
                 continue
-            times = race(jobs, device, 10 * options.seconds, min_rounds=3)
-            even = race(
-                {n: full[n] for n in ("ours", "stock")}, device, 5 * options.seconds, min_rounds=3
-            )
-            ratios = [
-                f"{times[n] / times['ours']:.2f}" if n in times else ""
-                for n in ("stock", "loop", "nested")
-            ]
-            peaks = [
-                f"{peak_bytes(jobs[n], device) / 2**20:.0f}"
-                for n in ("ours", "stock")
-                if "training" in name
-            ]
-            lines.append(
-                [
-                    name,
-                    f"{times['ours'] * 1e3:.0f}",
-                    *ratios,
-                    " / ".join(peaks),
-                    f"{even['stock'] / even['ours']:.2f}",
-                ]
-            )
-    headers = ["Work", "ms", "stock", "loop", "nested", "peak MiB, ours / stock", "no padding"]
-    print(tabulate(lines, headers, "github", disable_numparse=True))
+            row = _against_stock(name, jobs, options)
+            ours = [n for n in ("ours", "`mask_model`") if n in jobs]
+            even = race({n: full[n] for n in (*ours, "stock")}, device, 10 * options.seconds, 3)
+            row["no padding"] = ", ".join(f"{even['stock'] / even[n]:.2f}" for n in ours)
+            if "training" in name:
+                peaks = [peak_bytes(jobs[n], device) / 2**20 for n in (*ours, "stock")]
+                row["peak MiB"] = " / ".join(f"{peak:.0f}" for peak in peaks)
+            rows.append(row)
+    _print_rows(rows)
+
+
+def compiled(options: argparse.Namespace) -> None:
+    """Compiling takes minutes, and is not timed."""
+    from .whole_models import compiled as family
+
+    print("Here a ratio is the eager stock model's time over that column's.")
+    peers = ("stock", "ours", "stock, compiled", "ours, compiled")
+    _print_rows(
+        [
+            _against_stock(name, {n: jobs[n] for n in peers}, options)
+            for name, jobs in family(options.device, False)
+            if re.search(options.only, name)
+        ]
+    )
 
 
 def traffic(options: argparse.Namespace) -> None:
@@ -201,7 +218,7 @@ def averaging(options: argparse.Namespace) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (skipping, table, calls, sweep, scaling, models, traffic, averaging)
+    for part in (skipping, compiled, table, calls, sweep, scaling, models, traffic, averaging)
 }
 
 

@@ -1,7 +1,8 @@
-"""Whole models that skip their padding, against the stock model and a loop over the samples."""
+"""Whole models that skip their padding, against the stock model, a loop and groups by length."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
+from functools import partial
 
 import torch
 import transformers
@@ -46,25 +47,62 @@ def _sharing(stock: nn.Module, **options: object) -> nn.Module:
     return ml.mask_model(twin, **options, skip_padding=True)
 
 
-def _with_a_mask(name: str, stock: nn.Module, x: Tensor, lengths: list[int]) -> Iterator[Race]:
+def _by_hand(run: Callable[[slice, int], Tensor], lengths: list[int]) -> dict[str, Forward]:
+    """`run(rows, length)`. The lengths are sorted already, and the results stay in a list."""
+
+    def in_groups(size: int) -> Forward:
+        groups = [slice(start, start + size) for start in range(0, len(lengths), size)]
+        return lambda: [run(rows, max(lengths[rows])) for rows in groups]
+
+    return {"loop": in_groups(1), "four groups": in_groups(-(-len(lengths) // 4))}
+
+
+def _with_a_mask(
+    name: str, stock: nn.Module, x: Tensor, lengths: list[int], compiles: bool = False
+) -> Iterator[Race]:
     stock, mask = stock.to(x.device).eval(), ml.lengths_to_mask(lengths).long().to(x.device)
-    ours = _sharing(stock, mask="attention_mask")
+    tracked = _sharing(stock, mask="attention_mask")
+    batched = ml.masked_vmap(stock, {"attention_mask": {stock.main_input_name: 1}}, fullgraph=True)
+
+    def part(rows: slice, length: int) -> Tensor:
+        own = mask[rows, :length] if min(lengths[rows]) < length else None
+        return stock(x[rows, :length], attention_mask=own)[0]
+
     forwards = {
-        "ours": lambda: [ours(x, attention_mask=mask)[0]],
+        "ours": lambda: [batched(x, attention_mask=mask)[0][0]],
+        "`mask_model`": lambda: [tracked(x, attention_mask=mask)[0]],
         "stock": lambda: [stock(x, attention_mask=mask)[0]],
-        "loop": lambda: [stock(x[i : i + 1, :n])[0] for i, n in enumerate(lengths)],
+        **_by_hand(part, lengths),
     }
+    if compiles:
+        theirs, ours = torch.compile(stock), torch.compile(batched)
+        forwards["stock, compiled"] = lambda: [theirs(x, attention_mask=mask)[0]]
+        forwards["ours, compiled"] = lambda: [ours(x, attention_mask=mask)[0][0]]
     yield from _races(name, forwards, list(stock.parameters()))
 
 
-def _text(device: torch.device, is_full: bool) -> Iterator[Race]:
-    ids, lengths = torch.randint(1, 999, (16, 128), device=device), _lengths(128, 16, is_full)
+def _text(
+    device: torch.device, is_full: bool, shape: tuple[int, int] = (16, 128), compiles: bool = False
+) -> Iterator[Race]:
+    ids, lengths = torch.randint(1, 999, shape, device=device), _lengths(*shape[::-1], is_full)
     bert = transformers.BertConfig(**_SIZES, intermediate_size=1536, vocab_size=999)
     llama = transformers.LlamaConfig(
         **_SIZES, intermediate_size=1024, vocab_size=999, use_cache=False
     )
-    yield from _with_a_mask("BERT, `[16,128]`", transformers.BertModel(bert), ids, lengths)
-    yield from _with_a_mask("Llama, `[16,128]`", transformers.LlamaModel(llama), ids, lengths)
+    for name, config in ("BERT", bert), ("Llama", llama):
+        model, name = (
+            transformers.AutoModel.from_config(config),
+            f"{name}, `[{shape[0]},{shape[1]}]`",
+        )
+        yield from _with_a_mask(name, model, ids, lengths, compiles)
+
+
+def _tiny(device: torch.device, is_full: bool) -> Iterator[Race]:
+    """Nearly all of its time is Python."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
+    model = transformers.BertModel(transformers.BertConfig(**_SIZES | sizes, vocab_size=999))
+    ids = torch.randint(1, 999, (4, 16), device=device)
+    yield next(_with_a_mask("BERT of width 32, `[4,16]`", model, ids, _lengths(16, 4, is_full)))
 
 
 def _speech(device: torch.device, is_full: bool) -> Iterator[Race]:
@@ -82,33 +120,47 @@ def _encoder(device: torch.device, is_full: bool) -> Iterator[Race]:
     forwards = {
         "ours": lambda: [ours(x, mask)[0]],
         "stock": lambda: [stock(x, src_key_padding_mask=~mask)],
-        "loop": lambda: [stock(x[i : i + 1, :n]) for i, n in enumerate(lengths)],
+        **_by_hand(
+            lambda rows, n: stock(
+                x[rows, :n],
+                src_key_padding_mask=~mask[rows, :n] if min(lengths[rows]) < n else None,
+            ),
+            lengths,
+        ),
         "nested": lambda: [nested(x, src_key_padding_mask=~mask)],
     }
     yield from _races("`nn.TransformerEncoder`, `[16,128]`", forwards, list(stock.parameters()))
 
 
 def _convolutions(device: torch.device, is_full: bool) -> Iterator[Race]:
-    layers = [part for _ in range(4) for part in (nn.Conv1d(96, 96, 5, padding=2), nn.GELU())]
-    stock, ours = nn.Sequential(*layers).to(device), ml.MaskedSequential(*layers)
-    x, lengths = torch.randn(16, 96, 600, device=device), _lengths(600, 16, is_full)
+    x, lengths = torch.randn(16, 96, 600, device=device), _lengths(600, 16, is_full, 3)
     mask = ml.lengths_to_mask(lengths).to(device)
-    forwards = {
-        "ours": lambda: [ours(x, mask)[0]],
-        "stock": lambda: [stock(x)],
-        "loop": lambda: [stock(x[i : i + 1, :, :n]) for i, n in enumerate(lengths)],
-    }
-    yield from _races("four convolutions, `[16,96,600]`", forwards, list(stock.parameters()))
+
+    def races(name: str, *layers: nn.Module) -> Iterator[Race]:
+        stock, ours = nn.Sequential(*layers).to(device), ml.MaskedSequential(*layers)
+        forwards = {
+            "ours": lambda: [ours(x, mask)[0]],
+            "stock": lambda: [stock(x)],
+            "loop": lambda: [stock(x[i : i + 1, :, :n]) for i, n in enumerate(lengths)],
+        }
+        return _races(f"{name}, `[16,96,600]`", forwards, list(stock.parameters()))
+
+    strided = nn.Conv1d(96, 160, 5, padding=2), nn.GELU(), nn.Conv1d(160, 160, 3, 2)
+    yield from races("two convolutions, one strided", *strided)
+    layers = [part for _ in range(4) for part in (nn.Conv1d(96, 96, 5, padding=2), nn.GELU())]
+    yield from races("four convolutions", *layers)
 
 
 def _images(device: torch.device, is_full: bool) -> Iterator[Race]:
     stock = transformers.ResNetModel(transformers.ResNetConfig()).to(device).eval()
     heights = _lengths(256, 4, is_full, 96)
     sizes, ours = list(zip(heights, heights[::-1], strict=True)), _sharing(stock)
+    batched = ml.masked_vmap(stock, {"mask": {"pixel_values": (2, 3)}}, fullgraph=True)
     x = torch.randn(4, 3, 256, 256, device=device)
     mask = ml.pair_mask(ml.lengths_to_mask(heights), ml.lengths_to_mask(heights[::-1])).to(device)
     forwards = {
-        "ours": lambda: [ours(x, mask=mask)[1]],
+        "ours": lambda: [batched(x, mask=mask)[0][1]],
+        "`mask_model`": lambda: [ours(x, mask=mask)[1]],
         "stock": lambda: [stock(x)[1]],
         "loop": lambda: [stock(x[i : i + 1, :, :h, :w])[1] for i, (h, w) in enumerate(sizes)],
     }
@@ -151,4 +203,14 @@ def pretrained(device: torch.device, is_full: bool) -> Iterator[Race]:
     )
 
 
-FAMILIES = (_text, _speech, _encoder, _convolutions, _images, _attention)
+compiled = partial(_text, compiles=True)
+FAMILIES = (
+    _text,
+    partial(_text, shape=(4, 16)),
+    _tiny,
+    _speech,
+    _images,
+    _encoder,
+    _convolutions,
+    _attention,
+)

@@ -8,16 +8,33 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import get_loader, set_loader
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from matplotlib.backend_bases import FigureCanvasBase
+from yaml import YAMLError
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
 
 class DataError(ValueError):
     """The data or the config cannot be used, for a reason that the user can mend."""
+
+
+_load_yaml = get_loader("yaml")
+
+
+def _without_empty_sections(text: str) -> Any:
+    """A section that holds only comments changes nothing."""
+    found = _load_yaml(text)
+    for section in ("model", "data", "trainer"):
+        if isinstance(found, dict) and found.get(section, ...) is None:
+            del found[section]
+    return found
+
+
+set_loader("yaml", _without_empty_sections, exceptions=(YAMLError,))
 
 
 class StudyCLI(LightningCLI):
@@ -45,6 +62,7 @@ class StudyCLI(LightningCLI):
                 f"Cannot read {files or 'the config'}: it is not {error.encoding} text "
                 f"({error.reason} at byte {error.start}). Save it as UTF-8."
             ) from error
+        self.config.plot = self.config.plot and self.config.plot.expanduser()
         _prepare_plot(self.config.plot)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:

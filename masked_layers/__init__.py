@@ -36,7 +36,7 @@ from ._sliding.placement import window_mask
 from ._stock.sequential import MaskedSequential
 from ._tracking.model import mask_model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "GradientAverager",

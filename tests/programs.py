@@ -104,7 +104,8 @@ x = x + F.adaptive_max_pool1d(x.mT, 1).mT
 x = F.interpolate(x.mT, scale_factor=2).mT
 x = F.interpolate(x.mT, size=n + {k}, mode="linear").mT
 x = F.interpolate(x.mT, size=5, mode="linear", align_corners=True).mT
-x = torch.stft(x.mT.reshape(b * 4, n), 4, 2, window=self.table[0], pad_mode="constant", return_complex=True).real.sum(1).view(b, 4, -1).mT
+x = torch.stft(x.mT.reshape(b * 4, n), 4, 2, window=self.table[0], pad_mode="constant", \
+    return_complex=True).real.sum(1).view(b, 4, -1).mT
 """
 LAYERS = """
 x = self.linear(x).relu()

@@ -1,6 +1,7 @@
 """LengthBatchSampler, alone and under real trainers, and padding along any axes."""
 
 import itertools
+import operator
 import os
 import random
 
@@ -84,6 +85,27 @@ def test_bad_input_is_named(lengths, options, message):
         list(ml.LengthBatchSampler(lengths, 10, **options))
 
 
+def test_the_budget_holds_after_rounding():
+    lengths = log_normal(3000, 1.0)
+    lengths = [min(length, 1000) for length in lengths]
+    for batch in ml.LengthBatchSampler(lengths, 1024, multiple_of=64):
+        padded, _ = ml.pad_sequences([torch.zeros(lengths[i]) for i in batch], multiple_of=64)
+        assert padded.numel() <= 1024
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("cost", "budget"), [(operator.add, 4096), (operator.mul, 400_000)])
+def test_several_lengths_share_a_budget(cost, budget):
+    lengths = (torch.randn(5000, 2) * 0.6 + 4).exp().long().clamp(1, 600)
+    batches = list(ml.LengthBatchSampler(lengths, budget, cost=cost))
+    assert sorted(itertools.chain(*batches)) == list(range(5000))
+    padded = [len(own) * cost(*lengths[own].amax(0).tolist()) for own in batches]
+    assert max(padded) <= budget
+    assert cost(*lengths.T).sum() > 0.8 * sum(padded)
+    with pytest.raises(ValueError, match="pass cost="):
+        ml.LengthBatchSampler(lengths, budget)
+
+
 class Recorder(LightningModule):
     def __init__(self):
         super().__init__()
@@ -97,10 +119,64 @@ class Recorder(LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def in_epoch(epoch):
+    sampler = ml.LengthBatchSampler(LENGTHS, 70)
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_told", [True, False])
+def test_lightning_resumes_with_workers_in_the_right_epoch_or_warns(is_told, tmp_path, recwarn):
+    class Loading(Recorder):
+        def train_dataloader(self):
+            sampler = ml.LengthBatchSampler(LENGTHS, 70)
+            if is_told:
+                sampler.set_epoch(self.trainer.current_epoch)
+            return DataLoader(range(len(LENGTHS)), batch_sampler=sampler, num_workers=1)
+
+    options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    first, model = Trainer(max_epochs=1, **options), Loading()
+    first.fit(Loading())
+    first.save_checkpoint(tmp_path / "first.ckpt")
+    Trainer(max_epochs=2, **options).fit(model, ckpt_path=tmp_path / "first.ckpt")
+    is_warned = any("told of epoch" in str(own.message) for own in recwarn)
+    assert (model.epochs[1] == in_epoch(1), is_warned) == (is_told, not is_told)
+
+
+@pytest.mark.parametrize("stop", ["within", "after"])
+def test_the_transformers_trainer_resumes_where_it_stopped(stop, tmp_path):
+    import transformers
+
+    class Own(transformers.Trainer):
+        def get_train_dataloader(self):
+            sampler = ml.LengthBatchSampler(LENGTHS, 70, shard=False)
+            return self.accelerator.prepare(
+                DataLoader(
+                    range(len(LENGTHS)),
+                    batch_sampler=sampler,
+                    collate_fn=lambda own: {"x": torch.tensor(own)},
+                )
+            )
+
+        def compute_loss(self, model, inputs, **_):
+            seen.append(inputs["x"].tolist())
+            return model.weight.sum()
+
+    every, seen = [*in_epoch(0), *in_epoch(1), *in_epoch(2)], []
+    step = len(in_epoch(0)) + 2 * (stop == "within")
+    options = {"use_cpu": True, "num_train_epochs": 3, "save_steps": step, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(tmp_path, **options)
+    Own(torch.nn.Linear(1, 1), arguments).train()
+    Own(torch.nn.Linear(1, 1), arguments).train(str(tmp_path / f"checkpoint-{step}"))
+    assert seen == every + every[step:]
+
+
 def under_each_trainer(rank, size):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1")
     from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader
 
     def loader():
         return DataLoader(range(len(LENGTHS)), batch_sampler=ml.LengthBatchSampler(LENGTHS, 70))
@@ -119,6 +195,14 @@ def under_each_trainer(rank, size):
     ).fit(model, loader())
     prepared = Accelerator(cpu=True).prepare(loader())
     accelerated = [[batch.tolist() for batch in prepared] for _ in range(2)]
+    whole = ml.LengthBatchSampler(LENGTHS, 70, shard=False)
+    assert len(whole) == size * len(prepared)  # so a schedule made before `prepare` is right
+    prepared = Accelerator(cpu=True).prepare(DataLoader(range(len(LENGTHS)), batch_sampler=whole))
+    assert [[batch.tolist() for batch in prepared] for _ in range(2)] == accelerated
+    dispatched = prepare_data_loader(loader(), "cpu", dispatch_batches=True, put_on_device=True)
+    if rank == 0:  # the only one that reads
+        with pytest.raises(ValueError, match="dispatch_batches"):
+            next(iter(dispatched))
     return by_hand, model.epochs, accelerated, len(prepared)
 
 

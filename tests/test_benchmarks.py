@@ -5,7 +5,9 @@ from itertools import islice
 import pytest
 import torch
 
+import masked_layers as ml
 from benchmarks import __main__ as command
+from benchmarks import whole_models
 from benchmarks.measure import launches_and_bytes, peak_bytes
 from benchmarks.models import races
 from benchmarks.rows import OPERATIONS, Row
@@ -71,6 +73,15 @@ def test_launches_and_bytes_are_counted_without_views_or_broadcast_copies():
 def test_the_reference_makes_no_more_passes_than_it_needs(name, passes):
     job = Row(name, (64, 512, 768)).jobs(torch.device("meta"), "none")["ours"]
     assert round(launches_and_bytes(job)[1] / (4 * 64 * 512 * 768)) == passes
+
+
+def test_whole_models_race_like_against_like(device):
+    _, jobs = next(whole_models._tiny(device, False))
+    mask, (wanted,) = ml.lengths_to_mask([1, 6, 11, 16]).to(device), jobs.pop("stock")()
+    assert len(jobs) == 4
+    for job in jobs.values():
+        found = torch.cat([y[mask] if len(y) > 1 else y[0] for y in job()])
+        torch.testing.assert_close(found, wanted[mask])
 
 
 def test_the_structure_races_are_like_against_like(device):

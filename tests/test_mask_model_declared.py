@@ -89,7 +89,8 @@ class ByFractions(nn.Module):
 @pytest.mark.parametrize("alone", [False, True])
 def test_fractions_are_applied_once(masks, alone):
     inputs = {"x": X, "lengths": torch.tensor([0.6, 1])}
-    assert not ml.audit_padding(model := ByFractions(), inputs, masks, mask_means="fractions").ok
+    model = ByFractions()
+    assert not ml.audit_padding(model, inputs, masks, mask_means="fractions").ok
     ml.mask_model(model, masks, mask_means="fractions", alone=alone, if_unsure="raise")
     assert model(**inputs).tolist() == [5, 8]
     with pytest.warns(UserWarning, match='mask_means="fractions"'):

@@ -17,7 +17,9 @@ from masked_layers._losses import chunks
 from masked_layers._tracking import passes
 
 from . import models
+from .architectures import ARCHITECTURES
 from .models import MODELS, is_as_alone
+from .one_by_one import pad
 from .test_tracking_rules import Function, assert_as_alone
 
 pytestmark = pytest.mark.filterwarnings(
@@ -61,6 +63,46 @@ def test_no_product_runs_on_the_padding(name, always):
     )
     ml.mask_model(model, case.mask, skip_padding=True)
     assert flops(lambda: case.run(model, x, mask)) <= 1.01 * alone < 0.8 * padded
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", "wav2vec2"])
+def test_a_packed_graph_runs_no_product_on_the_padding_and_saves_less(name, always):
+    own = ARCHITECTURES[name]
+    model, lengths = own.build(), [max(own.lengths), *[max(own.lengths) // 3] * 3]
+    model.config.use_cache = False
+    samples = [own.make(1, n) for n in lengths]
+    inputs = own.inputs(*pad(samples, [1], more=0, garbage=0))
+    batched = ml.masked_vmap(model, {"attention_mask": {own.input: 1}}, fullgraph=True)
+    ours, stock = lambda: batched(**inputs)[0][0], lambda: model(**inputs)[0]
+    ours()
+    alone = flops(lambda: [model(x) for x in samples])
+    assert flops(ours) <= 1.1 * alone < 0.8 * flops(stock)
+    peaks = [peak_bytes(job, torch.device("cpu")) for job in (ours, stock)]
+    assert peaks[0] < 0.8 * peaks[1]
+
+
+class Causal(nn.Module):
+    def forward(self, x):
+        heads = x[:, None]
+        return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[:, 0]
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("way", ["function", "masked_vmap", "mask_model", "MaskedSequential"])
+def test_causal_attention_builds_no_square_mask(way, monkeypatch):
+    monkeypatch.setattr(costs, "_ON_CPU", costs.Costs(1e30, 1e30, None))  # so nothing is skipped
+    x, mask = torch.randn(4, 2048, 4), ml.lengths_to_mask([2048, 2000, 1000, 7])
+    run = {
+        "function": lambda x, mask: ml.masked_attention(*[x[:, None]] * 3, mask, is_causal=True)[
+            :, 0
+        ],
+        "masked_vmap": ml.masked_vmap(Causal(), {"mask": {"x": 1}}, fullgraph=True),
+        "mask_model": ml.mask_model(Causal(), if_unsure="raise"),
+        "MaskedSequential": ml.MaskedSequential(nn.Sequential(Causal()), channels_last=True),
+    }[way]
+    y = run(x, mask=mask)
+    assert_close((y if torch.is_tensor(y) else y[0])[2, :1000], Causal()(x[2:3, :1000])[0])
+    assert peak_bytes(lambda: run(x, mask=mask), x.device) < 2048**2
 
 
 def test_a_toy_batch_takes_the_plain_path():
@@ -249,6 +291,26 @@ def test_the_chunked_loss_has_torchs_derivatives(options, share, monkeypatch):
         return loss, first, torch.autograd.grad(sum(g.square().sum() for g in again), inputs)
 
     assert_close(derivatives(found), derivatives(wanted))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "tally"])
+def test_a_reduced_loss_in_chunks_takes_three_products(reduction, monkeypatch):
+    monkeypatch.setattr(chunks, "_LOGITS_IN_A_CHUNK", 1)
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in ((900, 4), (7, 4))]
+    labels, weights, found = torch.randint(7, (900,)), torch.rand(900).double() + 0.1, []
+
+    def job():
+        loss = ml.masked_linear_cross_entropy(*inputs, labels, weights=weights, reduction=reduction)
+        found.extend(torch.autograd.grad(3 * getattr(loss, "total", loss), inputs))
+
+    with torch.profiler.profile() as profile:
+        job()
+    products = [e.count for e in profile.key_averages() if e.key in ("aten::mm", "aten::addmm_")]
+    assert sum(products) == 3 * -(-900 // chunks.rows_in_a_chunk(7)) > 3
+    total = 3 * F.cross_entropy(F.linear(*inputs), labels, reduction="none") @ weights
+    assert_close(
+        found, torch.autograd.grad(total / (weights.sum() if reduction == "mean" else 1), inputs)
+    )
 
 
 def test_the_losss_memory_does_not_grow_with_the_tokens():

@@ -331,6 +331,54 @@ def test_it_exports_to_onnx_and_runs_on_the_meta_device(part):
     assert block.to("meta")(other.to("meta"), other_mask.to("meta"))[1].shape == new.shape
 
 
+STACKS = {
+    "strided": lambda: [nn.Conv1d(2, 2, 2, 2), nn.Conv1d(2, 2, 2, 2)],
+    "pools": lambda: [nn.AvgPool1d(2), nn.MaxPool1d(3, 2, 1, ceil_mode=True)],
+    "reflected": lambda: [
+        nn.Conv1d(2, 2, 5, 2, 2, padding_mode="reflect"),
+        nn.ConvTranspose1d(2, 2, 4, 2, 1),
+    ],
+    "recurrent": lambda: [nn.LSTM(2, 3, bidirectional=True), nn.GRU(6, 2)],
+}
+
+
+class Outputs(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x[0].mT)[0].mT[None]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["pools", *(pytest.param(name, marks=pytest.mark.full) for name in STACKS if name != "pools")],
+)
+@pytest.mark.xdist_group("onnx")
+def test_one_export_serves_every_length(name):
+    layers = STACKS[name]()
+    stock = nn.Sequential(*[Outputs(own) if isinstance(own, nn.RNNBase) else own for own in layers])
+
+    def batch(width, count):
+        lengths = [width, 5, width - 1, width - 2][:count]
+        mask = ml.lengths_to_mask(lengths, padding_side=("left", "right")[width % 3 % 2])
+        return torch.randn(count, 2, width).where(mask[:, None], torch.nan), mask
+
+    axes = [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
+    program = torch.export.export(
+        ml.MaskedSequential(*layers).eval(), batch(40, 3), dynamic_shapes=axes
+    )
+    model = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
+    session, module = onnxruntime.InferenceSession(model.SerializeToString()), program.module()
+    for width in range(8, 50):
+        x, mask = batch(width, 2 + width % 3)
+        wanted = [stock(row[None, :, own])[0] for row, own in zip(x, mask, strict=True)]
+        served = map(torch.from_numpy, session.run(None, {"x": x.numpy(), "mask": mask.numpy()}))
+        for y, new in (module(x, mask), served):
+            assert_close([row[:, own] for row, own in zip(y, new, strict=True)], wanted)
+
+
 class Shortening(nn.Module):
     def forward(self, x):
         return x[..., :-1], None

@@ -3,6 +3,7 @@
 import gzip
 import math
 import os
+import re
 import sys
 
 import biotite.structure as biotite
@@ -191,6 +192,21 @@ WRITTEN = {
         + "ATOM  *****  OH2 TIP3 271a       1.000   1.000   1.000  1.00  0.00      WT1  O\nEND\n",
         [WHOLE],
     ),
+    "gromacs.pdb": (
+        records(WHOLE[:2], range(2))
+        + records(WHOLE[2:3], [2], "LYSH")
+        + records(WHOLE[3:4], [3])
+        + records(WHOLE[4:], [4]).replace("O   A", "OC1 A"),
+        [WHOLE],
+    ),
+    "assembly.pdb1": (
+        records(WHOLE[:4], range(4)) + records(WHOLE[4:], [4]).replace("O   A", "O1  A"),
+        [WHOLE],
+    ),
+    "two_decimals.pdb": (
+        re.sub(r"(.{3}\d\.\d\d)\d", r" \1", records(WHOLE.round(decimals=2), range(5))),
+        [WHOLE.round(decimals=2)],
+    ),
     "no_b_factors.cif": (
         CIF
         + "".join(
@@ -209,6 +225,38 @@ def test_structure_files_as_programs_write_them(name, tmp_path):
     text, wanted = WRITTEN[name]
     (tmp_path / name).write_text(text)
     assert_close([chain.atoms for chain in read([tmp_path / name])], wanted, equal_nan=True)
+
+
+def test_a_folder_as_people_keep_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "own" / "deeper").mkdir(parents=True)
+    files = {"run.1.pdb": records(WHOLE, range(5)), "deeper/run.2.pdb": records(FAR, range(5))}
+    files |= {"run.2.pdb": records(FAR, range(5)), "._a.pdb": "\0\5\26\7", "empty.cif": ""}
+    files["water.pdb"] = records(WHOLE[:1], [1], "HOH").splitlines()[3]
+    for name, text in files.items():
+        (tmp_path / "own" / name).write_text(text)
+    chains = read(["~/own"])
+    assert_close([chain.atoms for chain in chains], [FAR, WHOLE, FAR])
+    assert len({chain[0] for chain in chains}) == 3
+    skipped = re.findall(r"Skipping .*/(.*):", capsys.readouterr().err)
+    assert skipped == ["._a.pdb", "empty.cif", "water.pdb"]
+    with pytest.raises(DataError, match="empty.cif: it holds no residue"):
+        read(["~/own/empty.cif"])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_section_of_comments_changes_nothing(main):
+    with open("own.yaml", "w") as file:
+        file.write("model:\n  # width: 3\ndata:\n  # crops: 3\ntrainer:\n")
+    plain, commented = (
+        example.RefinerCLI(Refiner, NoisyBackbones, defaults="structure.yaml", args=args).config
+        for args in ([], ["--config", "own.yaml"])
+    )
+    assert (commented.model, commented.data, commented.trainer) == (
+        plain.model,
+        plain.data,
+        plain.trainer,
+    )
 
 
 def test_a_damaged_archive_is_named(tmp_path):

@@ -60,8 +60,9 @@ def run_program(seed):
     stock, samples = random_program(seed)
     model, sides = ml.mask_model(copy.deepcopy(stock)), ["right", "left"][:: (-1) ** seed]
     batches = samples, random_samples(random.Random(-seed))
-    return all(
-        [is_silent(stock, model, *case, seed % 3) for case in zip(batches, sides, strict=True)]
+    return (
+        sum([is_silent(stock, model, *case, seed % 3) for case in zip(batches, sides, strict=True)])
+        == 2
     )
 
 

@@ -1,4 +1,4 @@
-"""The module that masked_vmap's `capture` returns: in eager mode, compiled, exported and in ONNX."""
+"""The module that masked_vmap's `capture` returns: eager, compiled, exported and in ONNX."""
 
 import copy
 import io
@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import masked_layers as ml
 
 from .architectures import ARCHITECTURES
-from .one_by_one import assert_matches, pad
+from .one_by_one import assert_matches, packing, pad
 from .programs import IDIOMS, model_of
 
 X = {"mask": {"x": 1}}
@@ -108,8 +108,11 @@ def test_compiling_the_batched_model_itself_compiles_its_graph():
         return module
 
     compiled = torch.compile(ml.masked_vmap(model, {"mask": {"input": 1}}), backend=backend)
-    check(compiled, model, [torch.randn(1, n, 4) for n in (5, 3)])
-    assert any("softmax" in call for call in calls)
+    with packing("rows"):
+        check(compiled, model, [torch.randn(1, n, 4) for n in (5, 3)])
+        assert any("softmax" in call for call in calls)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            check(compiled, model, [torch.randn(1, n, 4) for n in (2, 5)])
 
 
 @pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])

@@ -3,6 +3,7 @@
 import gzip
 import math
 import re
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -22,42 +23,77 @@ LONGEST_GAP = 8  # a gap may be of any size, and the model sees no further
 LONGEST_BOND, LONGEST_STEP = 2.0, 4.3  # from C to N, and between C-alphas, in ångström
 MISSING = [math.nan] * 3
 # gemmi passes over a misspelt record, and takes what it can of a malformed number.
-_BAD_RECORD = re.compile(
-    r"(?m)^(?=[^\S\n]*(ATOM|HETATM))(?!(ATOM[ \d]{2}|HETATM).{24}([ \d-]{3}[\d.]{5}){3}).*"
-)
+_ATOM, _DECIMAL = re.compile(r"\s*(ATOM|HETATM)"), re.compile(r" *-?\d*\.\d+ *")
+_LAST_OXYGEN = ("OT1", "OC1", "O1")  # as force fields name it
 
 Residue = tuple[int, list[list[float]]]  # its number, and its N, CA, C and O
 
 
+class NoProteinError(DataError):
+    """Within a folder, such a file is passed over."""
+
+
 def read(paths: Iterable[str | Path]) -> list[Chain]:
-    """The chains of .npz, PDB and mmCIF files, and of such files in folders."""
+    """The chains of .npz, PDB and mmCIF files, and of such files anywhere within folders."""
     chains = []
-    for path in map(Path, paths):
-        files = [path]
-        if path.is_dir():
-            known = (*STRUCTURE_SUFFIXES, ".npz")
-            files = sorted(file for file in path.iterdir() if _suffix(file) in known)
-        if not files:
-            raise DataError(f"Cannot use {path}: it holds no .npz, PDB or mmCIF file.")
-        for file in files:
-            reader = _read_structure if _suffix(file) in STRUCTURE_SUFFIXES else _read_arrays
-            try:
-                found = list(reader(file))
-                if not any(chain.atoms[:, :3].isfinite().all((1, 2)).any() for chain in found):
-                    raise ValueError("it holds no residue with N, CA and C")
-            except BadZipFile as error:
-                kinds = ", ".join(STRUCTURE_SUFFIXES)
-                raise DataError(f"Cannot use {file}: it is no .npz, nor named {kinds}.") from error
-            except KeyError as error:
-                raise DataError(f"Cannot use {file}: a field is missing: {error}") from error
-            except (OSError, EOFError, ValueError, IndexError, RuntimeError, zlib.error) as error:
-                raise DataError(f"Cannot use {file}: {error}") from error
-            chains += found
+    for path in (Path(path).expanduser() for path in paths):
+        chains += _read_folder(path) if path.is_dir() else _read_file(path)
     return chains
 
 
+def _read_folder(folder: Path) -> list[Chain]:
+    chains, known = [], (*STRUCTURE_SUFFIXES, ".npz")
+    for file in sorted(own for own in folder.rglob("*") if _suffix(own) in known and own.is_file()):
+        if any(part.startswith(".") for part in file.relative_to(folder).parts):
+            print(f"Skipping {file}: it is hidden.", file=sys.stderr)
+            continue
+        try:
+            chains += _read_file(file)
+        except NoProteinError:
+            print(f"Skipping {file}: it holds no protein.", file=sys.stderr)
+    if not chains:
+        raise DataError(f"Cannot use {folder}: it holds no .npz, PDB or mmCIF file of a protein.")
+    return chains
+
+
+def _read_file(file: Path) -> list[Chain]:
+    reader = _read_structure if _suffix(file) in STRUCTURE_SUFFIXES else _read_arrays
+    try:
+        found = list(reader(file))
+    except BadZipFile as error:
+        kinds = ", ".join(STRUCTURE_SUFFIXES)
+        raise DataError(f"Cannot use {file}: it is no .npz, nor named {kinds}.") from error
+    except KeyError as error:
+        raise DataError(f"Cannot use {file}: a field is missing: {error}") from error
+    except (OSError, EOFError, ValueError, IndexError, RuntimeError, zlib.error) as error:
+        raise DataError(f"Cannot use {file}: {error}") from error
+    if not any(chain.atoms[:, :3].isfinite().all((1, 2)).any() for chain in found):
+        raise NoProteinError(f"Cannot use {file}: it holds no residue with N, CA and C")
+    return found
+
+
 def _suffix(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+    """Without a compression, or the number of an assembly as in .pdb1."""
+    return Path(file.name.lower().removesuffix(".gz")).suffix.rstrip("0123456789")
+
+
+def _in_columns(line: str) -> str:
+    if not _ATOM.match(line):
+        return line
+    has_numbers = all(_DECIMAL.fullmatch(line[start : start + 8]) for start in (30, 38, 46))
+    if not (has_numbers and len(line) >= 54 and re.match(r"ATOM[ \d]{2}|HETATM", line)):
+        raise ValueError(f"this record is not in the PDB format's columns: {line!r}")
+    return line
+
+
+def _with_short_names(lines: list[str]) -> list[str]:
+    """gemmi would take the H of LYSH for the start of a chain's name of two letters."""
+    atoms = [line for line in lines if _ATOM.match(line)]
+    have_short_names = {line[21] for line in atoms if line[20] == " "}
+    is_long = [bool(_ATOM.match(line)) and line[21] in have_short_names for line in lines]
+    return [
+        f"{own[:20]} {own[21:]}" if cut else own for own, cut in zip(lines, is_long, strict=True)
+    ]
 
 
 def _read_arrays(file: Path) -> Iterator[Chain]:
@@ -79,11 +115,12 @@ def _read_structure(file: Path) -> Iterator[Chain]:
     opener = gzip.open if file.suffix.lower() == ".gz" else open
     with opener(file, "rt", encoding="utf-8-sig") as stream:
         text = stream.read()
+    if not any(line.strip()[:1] not in ("", "#") for line in text.splitlines()):
+        return
     if _suffix(file).endswith("cif"):
         models = gemmi.read_structure_string(text, format=gemmi.CoorFormat.Mmcif)
-    elif bad := _BAD_RECORD.search(text):
-        raise ValueError(f"this record is not in the PDB format's columns: {bad[0]!r}")
     else:  # without chain ids, only TER tells two residues of one number apart
+        text = "\n".join(_with_short_names([*map(_in_columns, text.split("\n"))]))
         models = gemmi.read_pdb_string(text, max_line_length=78, split_chain_on_ter=True)
     for chain in models[0] if len(models) else ():
         rows, previous = [], None
@@ -91,7 +128,10 @@ def _read_structure(file: Path) -> Iterator[Chain]:
             rows += [[MISSING] * 4] * (_gap(previous, residue) if previous else 0) + [residue[1]]
             previous = residue
         if rows:
-            yield Chain(str(file.with_name(file.name.partition(".")[0])), torch.tensor(rows))
+            yield Chain(
+                str(file.with_name(Path(re.sub(r"(?i)\.gz$", "", file.name)).stem)),
+                torch.tensor(rows),
+            )
 
 
 def _residues(chain: gemmi.Chain) -> Iterator[Residue]:
@@ -105,7 +145,7 @@ def _residues(chain: gemmi.Chain) -> Iterator[Residue]:
         if all(name in places for name in ATOMS[:3]) or (is_named and "CA" in places):
             if len(set(backbone)) < len(backbone):
                 raise ValueError(f"an atom of residue {residue} is defined twice")
-            places.setdefault("O", places.get("OT1", MISSING))  # CHARMM's last residue
+            places.setdefault("O", next(filter(None, map(places.get, _LAST_OXYGEN)), MISSING))
             yield residue.seqid.num or 0, [places.get(name, MISSING) for name in ATOMS]
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_integers, check_non_negative
 from .._samples.declaration import MaskMeans, Masks, parse
-from .._samples.state import State
 from .._samples.inference import spelled
+from .._samples.state import State
 from .._tracking.model import MaskedForward
 from .batch import Batch, PaddedAxes
 from .probes import run_probes
@@ -123,7 +123,7 @@ def audit_padding(
     if any(leak.probe != "segments" for leak in report.leaks):
         given = {**inputs, name: mask} if isinstance(mask, Tensor) else inputs
         again = partial(audit, batches(given, name), "Trying mask_model")
-        spelled_out = declared or {name: {n: a for n, a in first.covered(name).items() if a}}
+        spelled_out = declared or {name: {n: tuple(a) for n, a in first.covered(name).items() if a}}
         ways = [spelled_out] if declared or padded_axes else [name, spelled_out]
         added = name if isinstance(mask, Tensor) else None
         with state.isolated():

@@ -104,7 +104,7 @@ class Batch:
                     told is None
                     and leaf.axes
                     and mask_name
-                    and belongs_elsewhere(name, *mask_name, inputs, taken)
+                    and belongs_elsewhere(name, mask_name[0], inputs, taken)
                 ):
                     leaf.axes = []
                     self.passed_over.append(name)

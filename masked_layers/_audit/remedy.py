@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .._samples.declaration import MaskMeans
-from .._samples.state import State
 from .._samples.inference import spelled
+from .._samples.state import State
 from .._tracking.model import mask_model
 from .report import PaddingReport
 

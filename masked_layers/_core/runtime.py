@@ -185,7 +185,7 @@ def are_saves_hooked() -> bool:
 def structure_of(module: nn.Module) -> tuple[Any, ...]:
     """It changes if a forward sets the module up, as a lazy one does."""
     tables = module._parameters, module._modules, module._forward_hooks, module._forward_pre_hooks
-    return type(module), *map(len, tables)
+    return type(module), *map(len, tables)  # type: ignore[arg-type]
 
 
 def version_of(tensor: Tensor) -> int:

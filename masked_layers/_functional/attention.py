@@ -111,6 +111,8 @@ def _attend(
         y = _skipping(query, key, value, mask, key_mask, bias, is_causal, segments, options)
         if y is not None:
             return y
+    if is_causal and is_shared and bias is None and segments is None and not dispatch.is_observed():
+        return _causal(query, key, value, mask, options)
     return _dense(query, key, value, mask, key_mask, bias, is_causal, segments, is_shared, options)
 
 
@@ -121,6 +123,20 @@ def _unmasked(
         earlier = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
         bias, is_causal = restricted(bias, earlier), False
     return F.scaled_dot_product_attention(query, key, value, bias, is_causal=is_causal, **options)
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Any) -> Tensor:
+    """With the included positions moved to the front, torch's flag is mask enough."""
+    inputs, places = [fill(x, mask[:, None]) for x in (query, key, value)], None
+    if not is_free_to_read(mask) or (mask[:, 1:] > mask[:, :-1]).any():
+        counts, steps = mask.long().cumsum(1), torch.arange(mask.shape[1], device=mask.device)
+        places = torch.where(mask, counts - 1, counts[:, -1:] + steps - counts)
+        order = torch.zeros_like(places).scatter(1, places, steps.expand_as(places))
+        inputs = [x.gather(2, order[:, None, :, None].expand_as(x)) for x in inputs]
+    query, key, value = inputs
+    y = F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)
+    y = y if places is None else y.gather(2, places[:, None, :, None].expand_as(y))
+    return fill(y, mask[:, None])
 
 
 def _dense(

@@ -80,11 +80,12 @@ def _record(
     own = dict(zip(_symbols(samples), samples.lengths[row], strict=True))
     trace = Trace(own, torch.is_grad_enabled())
     norms = [m for m in modules.modules() if isinstance(m, BatchNorm) and m.track_running_stats]
-    recorder = Recorder(trace, [norm.num_batches_tracked for norm in norms], for_any_grad)
+    tracked: list[Any] = [norm.num_batches_tracked for norm in norms]
+    recorder = Recorder(trace, tracked, for_any_grad)
     # The symbols stand for lengths of 1 or more.
     lengths = [name if length else 0 for name, length in own.items()]
     trace.empty = tuple(not length for length in own.values())
-    tensors = []
+    tensors: list[Any] = []
     for x, role in zip(samples.cut(row), samples.roles, strict=True):
         shape = [
             lengths[n] if (n := dict(role.padded).get(a)) is not None else size
@@ -122,7 +123,9 @@ def _record(
     for (_, name), value in _counters(modules).items() - counters.items():
         if (_, name) in counters and type(value) is type(counters[_, name]):
             raise RefusalError(f"it changes its attribute {name!r}, which a graph would not do")
-    if recorder.kept() is not None and (gc.collect(), line := recorder.kept())[1] is not None:
+    if recorder.kept() is not None:
+        gc.collect()
+    if (line := recorder.kept()) is not None:  # type: ignore[assignment]
         raise RefusalError(
             "an attribute or a hook keeps a tensor that a graph would not give it", line
         )
@@ -173,7 +176,7 @@ def _check(
 def rehearse(
     model: Model, samples: Samples, row: int, lengths: Lengths | None, modules: nn.ModuleList
 ) -> Outputs:
-    """The model's outputs for one sample, with no trace left. What it calls is added to `modules`."""
+    """The model's outputs for one sample, with no trace left. What it calls joins `modules`."""
     with rehearsal(modules, samples.device):
         return run_one(model, samples, samples.cut(row, lengths), lengths or samples.lengths[row])
 

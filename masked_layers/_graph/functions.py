@@ -90,7 +90,7 @@ def _selected(x: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
         strict=True,
     ):
         if isinstance(own, torch.SymInt):
-            x = x.select(axis, own)  # type: ignore[call-overload]
+            x = x.select(axis, own)
             continue
         is_list = isinstance(own, list) and is_ragged(*pytree.tree_leaves(own))
         rest.append(_tensor(own, device=x.device) if is_list else own)
@@ -104,7 +104,7 @@ def _get_item(x: Tensor, key: Any) -> Tensor:
 
 def _set_item(x: Tensor, key: Any, value: Any) -> None:
     value = scalar(value, x.device, x.dtype) if isinstance(value, SYMBOLIC) else value
-    operator.setitem(*_selected(x, key), value)
+    operator.setitem(*_selected(x, key), value)  # type: ignore[call-overload]
 
 
 _WITH_SIZES: dict[Any, Callable[..., Any]] = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.runtime import pytree, without_autocast
+from .._core.runtime import pytree, uncompiled, without_autocast
 from .._core.transfers import send
 from . import sizes
 from .estimate import Estimate
@@ -120,11 +120,15 @@ class Graph:
 
         return run
 
-    def run(self, samples: Samples) -> tuple[Any, Any]:
-        """On all samples of a batch."""
+    def prepare_batch(self, samples: Samples, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
+        """For all samples of a batch. Packed rows would be compiled anew for all new lengths."""
         widths = [max(extent.lengths) for extent in samples.extents]
+        run = self.prepare(samples.lengths, widths, Variant() if is_compiled else None)
         tensors = samples.stacked(range(samples.count), widths)
-        ys, masks = map(list, self.prepare(samples.lengths, widths)(tensors))
+        finish = Graph._finish_uncompiled if is_compiled else Graph._finish
+        return lambda: finish(self, samples, *map(list, run(tensors)))
+
+    def _finish(self, samples: Samples, ys: list[Tensor], masks: list[Tensor]) -> tuple[Any, Any]:
         for number, axes in enumerate(self.axes):
             for axis, own, extent in axes:
                 if extent is None:
@@ -134,6 +138,8 @@ class Graph:
                     move = functools.partial(placed, axis=axis, extent=samples.extents[extent])
                 ys[number], masks[number] = move(ys[number]), move(masks[number])
         return self.unflattened(ys), self.unflattened(masks)
+
+    _finish_uncompiled = uncompiled(_finish)
 
     def run_apart(
         self,

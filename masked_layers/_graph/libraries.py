@@ -22,7 +22,8 @@ def _aligned(x: Any, own: list[str], axes: list[str]) -> Any:
         return x
     return einops.rearrange(
         x,
-        f"{' '.join(own)} -> {' '.join(a if a in own else '1' for a in axes if a in own or a != '...')}",
+        f"{' '.join(own)} -> "
+        + " ".join(a if a in own else "1" for a in axes if a in own or a != "..."),
     )
 
 
@@ -34,7 +35,8 @@ def _by_einops(
     is_plain = not options and re.fullmatch(r"[\w\s,.]*", left) and "..." not in right.strip()[3:]
     if not (is_plain and any(isinstance(x, Traced) for x in operands)):
         return stock(pattern, *operands, **options)
-    right = right if arrow else " ".join(max(terms, key=len))
+    longest = max(terms, key=len)
+    right = right if arrow else " ".join(longest)
     axes = [axis for axis in re.findall(r"[\w.]+", right) if axis != "1"]
     y = getattr(torch, name)(*[_aligned(*pair, axes) for pair in zip(operands, terms, strict=True)])
     return einops.rearrange(y, f"{' '.join(axes)} -> {right}")

@@ -77,11 +77,11 @@ def join(samples: Samples, results: dict[int, Outputs], probe: Probe) -> tuple[A
         )
     others = []
     for number in _unclear(samples, seen) if results else range(len(samples.extents)):
-        lengths = list(seen[0][0])
-        lengths[number] += 1 if lengths[number] < 3 or not results else -1
-        if (outputs := probe(tuple(lengths))) is not None and outputs.form() == seen[0][1].form():
-            others.append((tuple(lengths), outputs))
-    columns = []
+        varied = list(seen[0][0])
+        varied[number] += 1 if varied[number] < 3 or not results else -1
+        if (outputs := probe(tuple(varied))) is not None and outputs.form() == seen[0][1].form():
+            others.append((tuple(varied), outputs))
+    columns: list[tuple[Any, Any]] = []
     for number, x in enumerate(seen[0][1].tensors):
         if x is None:
             columns.append((None, None))
@@ -90,7 +90,7 @@ def join(samples: Samples, results: dict[int, Outputs], probe: Probe) -> tuple[A
         parts = {row: own.tensors[number] for row, own in results.items()}
         columns.append(_join_one(samples, parts, shapes, x))
     tree = seen[0][1].tree
-    return tuple(pytree.tree_unflatten([own[side] for own in columns], tree) for side in (0, 1))  # type: ignore[return-value]
+    return tuple(pytree.tree_unflatten([own[side] for own in columns], tree) for side in (0, 1))
 
 
 def _join_one(

@@ -1,6 +1,7 @@
 """From the trace of one sample to a program for a padded batch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -96,9 +97,7 @@ class Lowering:
     def program(self) -> Callable[..., Any]:
         """It returns the outputs, and their masks."""
         for step in self.trace.steps:
-            arguments = map_arguments(
-                lambda value, step=step: self._operand(value, step), step.arguments
-            )  # type: ignore[misc]
+            arguments = map_arguments(partial(self._operand, step=step), step.arguments)
             try:
                 self.values.update(zip(step.results, self.run(step, arguments), strict=True))
             except (ArithmeticError, TypeError, ValueError, LookupError, AttributeError) as error:

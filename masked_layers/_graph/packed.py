@@ -82,7 +82,7 @@ def cut(x: Tensor, count: int | None, sizes: dict[int, Packing]) -> Each:
 
 
 def stack(parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    return place(shape, [(row, *map(slice, x.shape)) for row, x in enumerate(parts)], parts)  # type: ignore[misc]
+    return place(shape, [(row, *map(slice, x.shape)) for row, x in enumerate(parts)], parts)  # type: ignore[arg-type]
 
 
 def column(results: Sequence[Any], number: int) -> Each:

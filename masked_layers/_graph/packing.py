@@ -44,7 +44,7 @@ class Unpadded(Value):
         self.rows, self.each, self.given = rows, each, given
 
     @functools.cached_property
-    def data(self) -> Data:  # type: ignore[override]
+    def data(self) -> Data:
         batch, axis = self.batch, self.slot.ragged()[0]
         if self.given is not None:
             return self.given.filled(0).data

@@ -129,7 +129,8 @@ class Captured(nn.Module):
     def _read(self, given: Mapping[str, Any], widths: list[Any]) -> tuple[Any, Any, Any]:
         """Each extent's starts and lengths, and which samples have no hole."""
         starts: list[Any] = []
-        lengths, is_whole = [], []
+        lengths: list[Any] = []
+        is_whole: list[Any] = []
         for name, axes, count in self._masks:
             mask, own = given[name], widths[len(lengths) : len(lengths) + count]
             if is_numbers(self._call.means):
@@ -182,7 +183,7 @@ class Captured(nn.Module):
         ys, masks, _ = self._program(self._held(self), inputs, each, widths, count, served, None)
         results: tuple[list[Any], list[Any]] = [], []
         for y, mask, axes in zip(ys, masks, self._axes, strict=True):
-            for axis, _, number in axes:
+            for axis, _, number in axes:  # type: ignore[assignment]
                 if number is not None:
                     offsets = rows * 0 if starts[number] is None else -starts[number]
                     y, mask = (shifted(own, axis, offsets, widths[number]) for own in (y, mask))

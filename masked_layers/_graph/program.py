@@ -54,7 +54,8 @@ class Program(fx.proxy.GraphAppendingTracer):
 
     def on_numbers(self, operation: str, *values: Any) -> Data:
         """A step of an expression in the widths."""
-        return self.call(_ON_NUMBERS.get(operation, OPERATIONS[operation]), *values)
+        function: Any = _ON_NUMBERS.get(operation, OPERATIONS[operation])
+        return self.call(function, *values)
 
     def on_tensors(self, operation: str, *values: Any) -> Data:
         """A step of an expression in the lengths `[N]`. Floats are as wide as Python's."""

@@ -249,7 +249,7 @@ class Recorder(tracing.DispatchMode):
         if not reals:
             return result
         first = next(iter(arguments.values()), None)
-        if result is real_of(first) and [*map(value_of, shapes[0])] == [*first.cell.slot.shape]:
+        if result is real_of(first) and [*map(value_of, shapes[0])] == [*first.cell.slot.shape]:  # type: ignore[union-attr]
             return first
         step = self._step(op, arguments, reals, shapes)
         step.has_rule = rule is not None

@@ -43,7 +43,7 @@ class Runner:
         self._known: list[_Known] = []
 
     def _find(self, model: Any, samples: Samples) -> _Known:
-        key = (samples.form, torch.is_grad_enabled(), tracing.autocast_state(samples.device))
+        key: Any = (samples.form, torch.is_grad_enabled(), tracing.autocast_state(samples.device))
         key += (torch.get_default_dtype(), getattr(model, "training", None))
         outdated = []
         for known in self._known:
@@ -65,7 +65,7 @@ class Runner:
         lengths = samples.lengths[rows[0]]
         try:
             graph = capture(model, samples, rows, known.modules)
-            # Beside another graph, one for a single length is a special case, such as a length of 1.
+            # Beside another graph, one for a single length is a special case, as for length 1.
             if graph.pinned is not None and not known.graphs and min(lengths) > 1:
                 reason = f"its graph would hold only where {graph.pinned}"
                 raise RefusalError(reason, graph.trace.guards[graph.pinned])
@@ -137,7 +137,8 @@ class Runner:
             )
             raise RuntimeError(
                 "Batch norm in training needs all samples in one graph, but masked_vmap has none "
-                f"for this batch: {cause or 'some inputs are empty'}. Put the norms in eval mode, or use mask_model."
+                f"for this batch: {cause or 'some inputs are empty'}. Put the norms in eval "
+                "mode, or use mask_model."
             )
         if refusal is not None and self._fullgraph:
             raise RuntimeError(
@@ -147,15 +148,18 @@ class Runner:
         if refusal is not None and (place := refusal.line or refusal.reason) not in self._warned:
             self._warned.add(place)
             warnings.warn(
-                f"masked_vmap runs the model on each sample in turn, which is right but slower: {refusal}.",
+                f"masked_vmap runs the model on each sample in turn, which is right but slower: "
+                f"{refusal}.",
                 stacklevel=2,
             )
 
-    def prepare(self, model: Any, samples: Samples) -> Callable[[], tuple[Any, Any]]:
+    def prepare(
+        self, model: Any, samples: Samples, is_compiled: bool
+    ) -> Callable[[], tuple[Any, Any]]:
         plan, known = self.plan(model, samples)
         graph, rows = next(iter(plan.items()), (None, []))
         if graph is not None and graph.pinned is None and len(rows) == samples.count:
-            return lambda: graph.run(samples)
+            return graph.prepare_batch(samples, is_compiled)
         return lambda: _run_parts(model, samples, plan, known.modules)
 
 

@@ -84,7 +84,8 @@ class Samples:
         for name, mask in padding.masks.items():
             if mask.holes is not None:
                 raise ValueError(
-                    f"{name} has a hole in sample {int(mask.holes.flatten(1).any(1).byte().argmax())}: an excluded "
+                    f"{name} has a hole in sample "
+                    f"{int(mask.holes.flatten(1).any(1).byte().argmax())}: an excluded "
                     "position between included ones. masked_vmap cuts padding off the ends only. "
                     "Close the hole with repad, or use mask_model."
                 )

@@ -208,7 +208,7 @@ def _on_integers(operation: str, a: Size, b: Size = 0) -> Any:
     if operation == "mod" and (isinstance(b, int) or a == _multiply(_floor_divide(a, b), b)):
         return a - _multiply(_floor_divide(a, b), b)
     if operation == "pow" and isinstance(b, int) and 0 <= b <= 4:
-        return reduce(_multiply, [a] * b, 1)
+        return reduce(_multiply, [a] * b, 1)  # type: ignore[arg-type]
     if operation in ("neg", "abs"):
         return 0 - a if operation == "neg" else apply("max", a, 0 - a)
     if operation in ("mul", "floordiv"):
@@ -278,7 +278,8 @@ def _scaled(value: Any, factor: int, run: Callable[..., Any]) -> Any:
 
 def _envelope(value: Size) -> tuple[Terms, Fraction, Fraction]:
     """A sum with no division by a constant, and how far below and above it `value` may lie."""
-    total, low, high = {}, Fraction(), Fraction()
+    total: dict[Any, Any] = {}
+    low, high = Fraction(), Fraction()
     for atom, count in _terms(value).items():
         terms, ends = {atom: Fraction(1)}, [Fraction(), Fraction()]
         if atom != 1 and atom.operation == "floordiv" and isinstance(atom.args[1], int):
@@ -301,8 +302,8 @@ def bounds(value: Size) -> tuple[Any, Any]:
             return pick(low for low, _ in ends), pick(high for _, high in ends)
     terms, low, high = _envelope(value)
     for atom, count in terms.items():
-        ends = [count * end for end in _bounds_of_atom(atom)]
-        low, high = low + min(ends), high + max(ends)
+        scaled = [count * end for end in _bounds_of_atom(atom)]
+        low, high = low + min(scaled), high + max(scaled)
     return (
         low if low == -math.inf else math.ceil(low),
         high if high == math.inf else math.floor(high),

@@ -57,7 +57,7 @@ class Traced(Tensor):
         """The axes from the outermost in, or None if the entries have gaps or overlap."""
         real = self.cell.real
         order = sorted(
-            range(real.ndim), key=lambda axis: (-real.stride(axis), real.shape[axis] > 1)
+            range(real.ndim), key=lambda axis: (-real.stride()[axis], real.shape[axis] > 1)
         )
         size = 1
         for axis in reversed(order):

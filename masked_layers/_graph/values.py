@@ -137,7 +137,7 @@ class Value:
         """With `may_share`, shared data is filled only where no sample includes it."""
         if not self.is_padded or self.padding == value:
             return self
-        mask = self.batch.mask(self.shape)
+        mask: Any = self.batch.mask(self.shape)
         is_shared = may_share and not self.is_batched
         mask = mask.any(0) if is_shared else mask
         if self.slot.dtype == torch.bool:  # ONNX Runtime cannot choose between bools

@@ -101,16 +101,16 @@ class MaskedVmap(nn.Module):
             )
         return Samples(given, len(args), self.masks, self.mask_means, arguments.added)
 
-    def _prepare(self, args: Any, kwargs: Any) -> Callable[[], tuple[Any, Any]]:
+    def _prepare(self, args: Any, kwargs: Any, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
         model, _, runner = self._parts()
-        return runner.prepare(model, self._samples(args, kwargs))
+        return runner.prepare(model, self._samples(args, kwargs), is_compiled)
 
     _prepare_uncompiled = runtime.uncompiled(_prepare)
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if torch.compiler.is_compiling():  # the compiler gets the graph, and not the choice of it
-            return self._prepare_uncompiled(args, kwargs)()
-        return self._prepare(args, kwargs)()
+            return self._prepare_uncompiled(args, kwargs, True)()
+        return self._prepare(args, kwargs, False)()
 
     def capture(self, *args: Any, **kwargs: Any) -> nn.Module:
         """A module of plain torch calls for this form of call, at any batch size and length.
@@ -122,4 +122,4 @@ class MaskedVmap(nn.Module):
         from .portable import Call, capture_portable
 
         call = Call(self.masks, self.mask_means, len(args))
-        return capture_portable(self.model, call, self._samples(args, kwargs).given)
+        return capture_portable(self.model, call, dict(self._samples(args, kwargs).given))

@@ -1,9 +1,10 @@
 """Cross-entropy over classes on the last axis."""
 
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 
 from .._core.alignment import align, as_bool, check_device, from_left, with_rank
@@ -12,6 +13,7 @@ from .._core.dtypes import cast, loss_dtype
 from .._core.runtime import has_values, is_eager_in_reverse_mode
 from .._core.slices import Slices
 from .._functional.rows import map_rows
+from .._kernels import dispatch
 from .._kernels.primitives.fill import fill
 from .._kernels.primitives.logsumexp import NegativeLogLikelihood
 from .._kernels.primitives.softmax import Softmax
@@ -175,29 +177,35 @@ def masked_linear_cross_entropy(
     labels = _Labels(hidden, weight.shape[0], target, class_weight, ignore_index, label_smoothing)
     mask, weights = labels.align(mask, weights)
 
-    def score(rows: Tensor, included: Tensor, target: Tensor) -> Tensor:
-        # Probabilities are as large as the logits anyway.
-        is_plain = not (labels.is_soft or (class_weight is not None and class_weight.requires_grad))
-        if (
-            is_plain
-            and has_values(rows)
-            and has_values(mask)
-            and is_eager_in_reverse_mode()
-            and target.numel() > 2 * rows_in_a_chunk(len(weight))  # two chunks would save nothing
-        ):
-            flat = score_in_chunks(of_included, rows.flatten(0, -2), weight, bias, target.flatten())
-            return flat.view(target.shape)
-        return labels.score(F.linear(rows, weight, bias), included, target)
+    def reduced(loss: Tensor, reduction: Reduction) -> Any:
+        terms = labels.terms(loss, mask, weights)
+        return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
+
+    # Probabilities are as large as the logits anyway.
+    is_plain = not (labels.is_soft or (class_weight is not None and class_weight.requires_grad))
+    can_chunk = is_plain and has_values(hidden) and has_values(mask) and is_eager_in_reverse_mode()
+    most = 2 * rows_in_a_chunk(len(weight))  # two chunks would save nothing
+
+    def score(rows: Tensor, included: Tensor, target: Tensor, shares: Any = None) -> Tensor:
+        if not (can_chunk and target.numel() > most):
+            return labels.score(F.linear(rows, weight, bias), included, target)
+        given = (rows.flatten(0, -2), weight, bias, target.flatten())
+        shares = None if shares is None else shares.flatten()
+        return score_in_chunks(of_included, *given, shares).view(target.shape)
 
     def of_included(logits: Tensor, target: Tensor) -> Tensor:
         return labels.score(logits, torch.ones_like(target, dtype=torch.bool), target)
 
-    if has_values(hidden) and has_values(mask):
-        loss = map_rows(score, mask, hidden, mask, labels.target)
-    else:
-        loss = score(fill(hidden, mask, 0), mask, labels.target)
-    terms = labels.terms(loss, mask, weights)
-    return reduce_loss(terms, Averaging(average, count_empty, segments), reduction)
+    if not (has_values(hidden) and has_values(mask)):
+        return reduced(score(fill(hidden, mask, 0), mask, labels.target), reduction)
+    given = [hidden, mask, labels.target]
+    is_reduced = reduction != "none" and torch.is_grad_enabled() and not dispatch.is_observed()
+    if can_chunk and is_reduced and mask.numel() > most:
+        # A reduced loss is linear in the rows' losses, so each row's share is known beforehand.
+        with saved_tensors_hooks(Tensor.detach, lambda x: x):
+            each = torch.zeros_like(mask, dtype=loss_dtype(hidden), requires_grad=True)
+            given += torch.autograd.grad(reduced(each, "tally").total, each)
+    return reduced(map_rows(score, mask, *given), reduction)
 
 
 def _check_per_class(name: str, tensor: Tensor | None, classes: int, x: Tensor) -> None:

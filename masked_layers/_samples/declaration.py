@@ -53,7 +53,7 @@ def _axes(mask: str, name: str, given: int | Sequence[int]) -> tuple[int, ...]:
             f"masks[{mask!r}] must map an argument's name to an axis or a tuple of axes, got "
             f"{name!r}: {given!r:.40}."
         )
-    return axes  # type: ignore[return-value]
+    return axes
 
 
 class Arguments:

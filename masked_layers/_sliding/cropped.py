@@ -1,7 +1,7 @@
-"""Convolutions that leave the padding out, on the CPU, sample by sample."""
+"""Convolutions that leave the padding out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,14 +12,15 @@ from .windows import Window
 
 
 def convolve_each(
-    run: Callable[[Tensor], Tensor],
     x: Tensor,
     sizes: Sequence[Sequence[int]],
+    weight: Tensor,
+    bias: Tensor | None,
     windows: Sequence[Window],
-    channels: int,
-    weights: int,
+    groups: int,
 ) -> Tensor | None:
     """A convolution of samples that start at 0 and have these sizes, or None if it costs more."""
+    weights = weight.numel()
     whole = [window.outputs(size) for window, size in zip(windows, x.shape[2:], strict=True)]
     outputs = [
         [w.outputs(n) if n else 0 for w, n in zip(windows, own, strict=True)] for own in sizes
@@ -36,7 +37,8 @@ def convolve_each(
         [(slice(row, row + 1), slice(None), *map(slice, own[row])) for row in rows]
         for own in (sizes, outputs)
     )
-    return place((len(x), channels, *whole), targets, map(run, crop(x, sources)))
+    results = convolve_samples(crop(x, sources), weight, bias, windows, groups)
+    return place((len(x), len(weight), *whole), targets, results)
 
 
 def convolve_samples(
@@ -53,7 +55,9 @@ def convolve_samples(
     calls = (len(samples) - 1) * (costs.call + costs.move * weight.numel())
     gaps = len(samples) * window.reach() * weight.numel() / window.stride
     if others or calls <= gaps + costs.move * sum(map(Tensor.numel, samples)):
-        padding = [w.before for w in windows]
+        padding = (
+            [w.before for w in windows] if all(w.before == w.after for w in windows) else "same"
+        )
         return [convolve(x, weight, bias, strides, padding, dilations, groups) for x in samples]
     # Each sample starts at a multiple of the stride, after zeros that serve as both paddings.
     zeros = samples[0].new_zeros(

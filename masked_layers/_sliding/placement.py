@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from .._core.alignment import as_bool
 from .._core.checks import as_size, check_flag, check_values
 from .._core.dtypes import cast, work_dtype, worst_value
+from .._core.runtime import is_compiling
 from .spans import (
     Span,
     beside,
@@ -111,7 +112,10 @@ class Placement:
                 x, is_clean = take(x, axis, source), False
         y = run(x if is_clean else fill(x, self.included, filler))
         for axis, _, _, source, skipped, outputs in self.axes:
-            y = y if source is None else y.narrow(axis, skipped, outputs)
+            if source is not None and is_compiling():  # no shape guard can prove that the cut fits
+                y = y.index_select(axis, torch.arange(outputs, device=y.device) + skipped)
+            elif source is not None:
+                y = y.narrow(axis, skipped, outputs)
         return y
 
 

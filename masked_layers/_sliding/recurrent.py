@@ -107,6 +107,16 @@ def recur_in_steps(
     return y.transpose(0, 1), *[torch.stack(own) for own in zip(*final, strict=True)]
 
 
+def recur_layer_in_steps(layer: torch.nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
+    """The outputs of one of torch's RNN layers, from states of zeros."""
+    count = layer.num_layers * (1 + layer.bidirectional)
+    widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 1 + (layer.mode == "LSTM")]
+    states = [x.new_zeros(count, x.shape[0], width) for width in widths]
+    weights: list[Any] = [weight for own in layer.all_weights for weight in own]
+    options = (layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional)
+    return recur_in_steps(layer.mode.lower(), x, mask, states, weights, *options)[0]
+
+
 def recur_from_start(
     kind: str,
     x: Tensor,

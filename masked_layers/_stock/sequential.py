@@ -22,6 +22,7 @@ from .._core.runtime import (
     has_forward_hooks,
     has_hooks,
     has_values,
+    is_compiling,
     is_eager_in_reverse_mode,
     is_free_to_read,
 )
@@ -32,12 +33,11 @@ from .._nn.pooling import MaskedAttentionPool, MaskedPool
 from .._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
 from .._sliding import placement, resizing
 from .._sliding.cropped import convolve_each
-from .._sliding.recurrent import recur
+from .._sliding.recurrent import recur, recur_layer_in_steps
 from .._sliding.spans import fill, find_holes, find_spans, starts_at_zero
 from .._sliding.windows import Window, per_axis, transposed, windows_of
 from .._tracking import layers as tracked
 from .._tracking.tracker import current
-from .end_to_end import keeps_positions, run_end_to_end
 from .kinds import (
     ADAPTIVE_MAX_POOLS,
     ATTENTION,
@@ -51,6 +51,7 @@ from .kinds import (
     of_each_rank,
 )
 from .rowwise import is_rowwise, run_rowwise
+from .unpadded import run_unpadded, takes_samples
 
 Masked = tuple[Tensor, Tensor]
 
@@ -150,9 +151,9 @@ def _run_all(block: "MaskedSequential", x: Tensor, mask: Tensor, is_clean: bool)
         if is_rowwise(layers[0], is_last):
             run = _leading(layers, lambda layer: is_rowwise(layer, is_last) or is_pointwise(layer))
             y = run_rowwise(run, x.movedim(1, -1), mask[:, 0]).movedim(-1, 1)
-        elif can_look and is_stock(layers[0], nn.Conv1d) and keeps_positions(layers[0]):
-            run = _leading(layers, keeps_positions)
-            y = run_end_to_end(run, x, mask)
+        elif can_look and is_stock(layers[0], nn.Conv1d) and takes_samples(layers[0]):
+            run = _leading(layers, takes_samples)
+            y, mask = run_unpadded(run, x, mask) or (None, mask)
         if y is not None:
             x, is_clean = y, True
         else:
@@ -235,7 +236,7 @@ def _convolve_each(
     if not all(map(starts_at_zero, spans.values())) or find_holes(mask, spans) is not None:
         return None
     sizes = torch.stack([span.length.flatten() for span in spans.values()], 1).tolist()
-    y = convolve_each(layer, x, sizes, windows, layer.out_channels, weights)
+    y = convolve_each(x, sizes, layer.weight, layer.bias, windows, layer.groups)
     return None if y is None else (y, placement.Placement(mask, x.shape, windows).mask)
 
 
@@ -243,6 +244,22 @@ def _pool(layer: Any, x: Tensor, mask: Tensor) -> Masked:
     _refuse_indices(layer)
     options = (getattr(layer, "padding", 0), getattr(layer, "dilation", 1), layer.ceil_mode)
     windows = windows_of(_rank(layer, x), layer.kernel_size, layer.stride, *options)
+    if isinstance(layer, nn.MaxPool1d) and is_compiling() and not has_forward_hooks(layer):
+        # torch's kernel for one axis would fix the length in the graph.
+        kernel, stride, padding, dilation = (
+            [first, *per_axis(own, 1)]
+            for first, own in zip(
+                (1, 1, 0, 1), (layer.kernel_size, layer.stride, *options), strict=False
+            )
+        )
+
+        def run(x: Tensor) -> Tensor:
+            y = nn.functional.max_pool2d(
+                x.unsqueeze(-2), kernel, stride, padding, dilation, layer.ceil_mode
+            )
+            return y.squeeze(-2)
+
+        return placement.max_pool(run, x, mask, windows)
     if isinstance(layer, MAX_POOLS):
         return placement.max_pool(layer, x, mask, windows)
     if isinstance(layer, AVERAGE_POOLS) and not getattr(layer, "divisor_override", None):
@@ -296,7 +313,10 @@ def _recur(layer: Any, x: Tensor, mask: Tensor) -> Masked:
             f"{layer} needs x [N, {layer.input_size}, L] here, whatever its batch_first, got "
             f"{list(x.shape)}. For its own layout and its final states, use mask_model."
         )
-    return recur(layer, x.mT, mask[:, 0].expand(-1, x.shape[2]))[0].mT, mask
+    steps = mask[:, 0].expand(-1, x.shape[2])
+    if torch.compiler.is_exporting() and not has_forward_hooks(layer):
+        return recur_layer_in_steps(layer, x.mT, steps).mT, mask
+    return recur(layer, x.mT, steps)[0].mT, mask
 
 
 def _pool_away(layer: Any, x: Tensor, mask: Tensor) -> Masked:

@@ -1,6 +1,7 @@
 """Running something on each sample with its padding cut off, and padding the results again."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -254,7 +255,7 @@ def module_apart(module: nn.Module, run: Callable[..., Any], apart: Apart, is_as
             joined.append(stacked.mean() if own.is_floating_point() else stacked.sum())
         elif twice == own.shape and all(torch.equal(own, part) for part in parts):
             joined.append(own)  # it has nothing to do with the batch
-        elif not is_asked and sum(a != b for a, b in zip(twice or (), own.shape, strict=False)) > 1:
+        elif not is_asked and sum(map(operator.ne, twice or (), own.shape)) > 1:
             raise TogetherError  # as each sample against each other is
         else:
             joined.append(apart.join(parts, _batch_axis(own, twice, apart), sizes or ()))

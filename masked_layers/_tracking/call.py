@@ -1,7 +1,7 @@
 """One call of a torch function, as a rule sees it."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, Protocol
 
 import torch
@@ -41,6 +41,7 @@ class Follower(Owner, Protocol):
     is_in_train_mode: bool
     has_mended: bool
     memory: Memory
+    masks: dict[Any, Tensor]  # that have been made in this pass
     skipper: Any  # None unless the padding may be skipped
     packings: dict[int, tuple[Tensor, Layout]]
     counts: dict[int, str]  # the whole numbers among the model's arguments, and their names
@@ -59,6 +60,9 @@ class Call:
     ) -> None:
         self._tracker, self.function, self.args, self.kwargs = tracker, function, args, kwargs
         self.layout, self.count, self.alive = tracker.layout, tracker.count, tracker.alive
+        self.name = name_of(function)
+        self.ran: Any = None  # the result, if the rule has made the call just as the model did
+        self.is_special = False  # whether the rule has looked at more than shapes and layouts
 
     is_training = _of_the_pass("is_training")
     memory = _of_the_pass("memory")
@@ -86,13 +90,11 @@ class Call:
         """Note that the model's own attention mask would not have been enough."""
         self._tracker.has_mended = True
 
-    @property
-    def name(self) -> str:
-        return name_of(self.function)
-
     def run(self, *leading: Any) -> Any:
         """Make the call, with other first arguments if there are any."""
-        return self.function(*leading, *self.args[len(leading) :], **self.kwargs)
+        result = self.function(*leading, *self.args[len(leading) :], **self.kwargs)
+        self.ran = result if all(map(is_, leading, self.args)) else None
+        return result
 
     def run_with(self, operands: Sequence[Any]) -> Any:
         """Make the call with these in place of its arguments and then its keywords' values."""
@@ -149,7 +151,13 @@ class Call:
         for factor in along:
             if (guess := getattr(factor.holds, "guess", None)) is not None:
                 guess.is_used = True
-        return layout.included(x.shape, [f for f in layout.padded() if f in along or is_sure(f)])
+        self.is_special, masks = True, self._tracker.masks
+        factors = [f for f in layout.padded() if f in along or is_sure(f)]
+        if layout.present is not None:
+            return layout.included(x.shape, factors)
+        if (key := (layout.factors, x.shape, *factors)) not in masks:
+            masks[key] = layout.included(x.shape, factors)
+        return masks[key]
 
     def filled(self, x: Tensor, axes: Collection[int] | None = None, value: float = 0) -> Tensor:
         mask = self.mask(x, axes)
@@ -208,6 +216,7 @@ class Call:
         own = {factor.inner for factor in self.layout(x).padded([axis])}
         for inner, holds in held[labels[axis]].items():
             if isinstance(holds, Lengths) and inner not in own and not holds.is_full():
+                self.is_special = True
                 if not x.requires_grad and _includes_all(x, labels, held):
                     return
                 self._tracker.doubt(holds)

@@ -33,7 +33,7 @@ class Snapshot:
             if not (isinstance(module, BatchNorm) and not module.training):
                 for value in [*map(own.get, own.keys() - _OWN), *(buffers or {}).values()]:
                     if type(value) in (list, dict, set):
-                        self._holders.append((value, value.copy()))
+                        self._holders.append((value, value.copy()))  # type: ignore[union-attr]
                     elif type(value) is Tensor:
                         is_small = value.numel() <= _LARGEST_COPY and value.layout == torch.strided
                         version = None if value.is_inference() else version_of(value)
@@ -93,7 +93,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 def users_hooks(modules: Iterable[nn.Module]) -> bool:
-    """The frameworks' own, such as a weight norm's, and the audit's, may run any number of times."""
+    """The frameworks' own, such as a weight norm's, and the audit's, may run many times."""
     hooks = [getattr(hook, "func", hook) for module in modules for hook in forward_hooks_of(module)]
     return any(
         not getattr(h, "__module__", "").startswith(("torch.", "transformers.", "masked_layers."))

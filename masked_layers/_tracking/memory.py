@@ -30,6 +30,9 @@ class Memory:
     def cut(self, view: Tensor) -> None:
         self._cut.add(_memory_of(view))
 
+    def is_copy(self, x: Tensor) -> bool:
+        return bool(self.sources) and _memory_of(x) in self.sources
+
     def is_cut(self, x: Tensor) -> bool:
         return bool(self._cut) and _memory_of(x) in self._cut
 

@@ -70,8 +70,8 @@ def mask_model(
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
     if not (isinstance(mask, Mapping) or (isinstance(mask, str) and mask.isidentifier())):
         raise TypeError(
-            f"mask must be the name of an argument, or a declaration, got {type(mask).__name__} {mask!r:.40}. "
-            "The mask itself goes to the model's call."
+            f"mask must be the name of an argument, or a declaration, got {type(mask).__name__} "
+            f"{mask!r:.40}. The mask itself goes to the model's call."
         )
     check_choice("mask_means", mask_means, get_args(MaskMeans))
     check_choice("if_unsure", if_unsure, get_args(IfUnsure))
@@ -94,8 +94,8 @@ def mask_model(
     forward.name = mask if isinstance(mask, str) else next(iter(mask))
     if isinstance(own, MaskedForward) and (dropped := {*own.names} - {*forward.names}):
         warnings.warn(
-            f"This call of mask_model replaces an earlier one, so {sorted(dropped)} no longer masks "
-            'anything. For several masks, declare them in one call: {"mask": {"x": 1}, ...}.',
+            f"This call of mask_model replaces an earlier one, so {sorted(dropped)} no longer "
+            'masks anything. For several masks, declare them in one call: {"mask": {"x": 1}, ...}.',
             stacklevel=2,
         )
     for module in model.modules():

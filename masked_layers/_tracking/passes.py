@@ -150,7 +150,7 @@ class Pass:
         )
 
     def _with_a_cache(self) -> Any:
-        """The model's own masking is all there is, which the earlier passes may have vouched for."""
+        """The model's own masking is all there is, which earlier passes may have vouched for."""
         name, settings = self._masks.names[0], self._settings
         if settings.needs_more_than_attention is not False or not self._has_own_positions(name):
             message = (
@@ -278,8 +278,8 @@ class Pass:
             raise TogetherError from error
 
     def _apart(self, before: Snapshot | None = None, is_asked: bool = False) -> Any:
-        """With a snapshot, each sample finds the model as it was, and the last one's changes stay."""
-        (inputs, tracker), changes = self._settled(), []
+        """With a snapshot, each sample finds the model as it was, and the last's changes stay."""
+        (inputs, tracker), changes = self._settled(), list[Any]()
 
         def run(own: dict[str, Any], is_for_shapes: bool = False) -> Any:
             if before is None or is_for_shapes:

@@ -33,12 +33,19 @@ class Rule(NamedTuple):
 
 RULES: dict[Any, Rule] = {}
 TAKING_SIZES: set[Follow] = set()
+REPEATABLE: set[Follow] = set()
 ENTRY_BY_ENTRY: set[Follow] = set()
 
 
 def taking_sizes(follow: Follow) -> Follow:
     """Says that a rule deals with arguments that are padded sizes. Other rules never see one."""
     TAKING_SIZES.add(follow)
+    return follow
+
+
+def repeatable(follow: Follow) -> Follow:
+    """Says that a rule goes by shapes and layouts alone, so that its answer may be kept."""
+    REPEATABLE.add(follow)
     return follow
 
 

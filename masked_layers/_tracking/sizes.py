@@ -235,13 +235,13 @@ for _name, _function in (("bool", bool), ("repr", repr), ("str", str), ("invert"
     setattr(Asking, f"__{_name}__", _method(_function))
 
 
-class AskingSize(Asking, torch.SymInt):  # type: ignore[misc]
+class AskingSize(Asking, torch.SymInt):
     __index__ = Asking.__int__
     __sym_int__ = _method(math.trunc)
     bit_length = _method(int.bit_length)
 
 
-class AskingFraction(Asking, torch.SymFloat):  # type: ignore[misc]
+class AskingFraction(Asking, torch.SymFloat):
     is_integer = _method(float.is_integer)
 
 

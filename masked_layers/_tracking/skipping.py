@@ -1,6 +1,5 @@
 """Leaving the padding out of the arithmetic, where the lengths say that this saves time."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,7 +45,7 @@ def on_included_rows(call: Call, x: Tensor, layout: Layout, weight: Tensor, run:
     if (rows := _rows_worth_packing(call, x, layout, weight.numel())) is None:
         deferred.fill([x])
         return run(x)
-    call.skipper.has_skipped = True
+    call.skipper.has_skipped = call.is_special = True
     return deferred.give(rows, run(deferred.take(x, rows)), x.shape[:-1])
 
 
@@ -123,8 +122,8 @@ def convolve_by_length(
         else [size] * len(x)
         for own, size in zip(held, x.shape[2:], strict=True)
     ]
-    y = convolve_each(
-        call.run, x, list(zip(*columns, strict=True)), windows, len(weight), math.prod(weight.shape)
-    )
+    bias = call.args[2] if len(call.args) > 2 else call.kwargs.get("bias")
+    groups = x.shape[1] // weight.shape[1]
+    y = convolve_each(x, list(zip(*columns, strict=True)), weight, bias, windows, groups)
     call.skipper.has_skipped |= y is not None
     return y

@@ -31,8 +31,9 @@ from .layout import (
     UnsureError,
     compressed,
 )
+from .memo import UnlikeError, key_of
 from .memory import Memory
-from .registry import RULES, TAKING_SIZES, Rule
+from .registry import REPEATABLE, RULES, TAKING_SIZES, Rule
 from .settings import Settings
 from .sizes import (
     AskingFraction,
@@ -126,6 +127,9 @@ class Tracker(TorchFunctionMode):
         self.counts: dict[int, str] = {}
         self.packings: dict[int, tuple[Tensor, Layout]] = {}  # by the id of their batch sizes
         self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
+        self._memo: dict[Any, tuple[Layout | None, Any]] = {}
+        self._equal, self._shared = {PLAIN: PLAIN}, {id(PLAIN)}
+        self.masks: dict[Any, Tensor] = {}
         self._in_order = Samples(tuple(range(self.count)))
         self._entry: FrameType | None = None
 
@@ -138,6 +142,9 @@ class Tracker(TorchFunctionMode):
         return found is not None and found[0]() is tensor
 
     def note(self, tensor: Tensor, layout: Layout) -> None:
+        if layout.present is None and layout.each is None:  # so that its id can stand for it
+            layout = self._equal.setdefault(layout, layout)
+            self._shared.add(id(layout))
         self._layouts[id(tensor)] = (weakref.ref(tensor), layout)
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -163,8 +170,12 @@ class Tracker(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any, rule: Rule | None) -> Any:
-        thread.tracker = None
+        thread.tracker, key = None, None
         try:
+            if rule is not None and rule.follow in REPEATABLE and not self.memory.sources:
+                key = self._key(func, args, kwargs)
+                if (known := self._memo.get(key)) is not None:
+                    return self._repeat(known, func, args, kwargs)
             if not args and "input" in kwargs and func is not torch.where:
                 args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
             seen: list[tuple[Tensor, Layout]] = []
@@ -186,12 +197,46 @@ class Tracker(TorchFunctionMode):
             if result is None:
                 result = self._follow(call, rule, seen, sizes) if seen or sizes else call.run()
             self._note_results(result, seen)
+            if key is not None and self.is_sure and not (self.memory.sources or call.is_special):
+                self._remember(key, call, result, sizes)
             return result
         except (RuntimeError, IndexError, ValueError):
             self.has_failed = True
             raise
         finally:
             thread.tracker = self
+
+    def _key(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            return func, *key_of((*args, *kwargs, *kwargs.values()), self._layout_for_a_key)
+        except UnlikeError:
+            return None
+
+    def _layout_for_a_key(self, x: Tensor) -> Layout | None:
+        if type(x) is nn.Parameter:
+            return PLAIN if x.layout is torch.strided else None
+        found = self._layouts.get(id(x))
+        if found is None or found[0]() is not x or id(x) in self.deferred.pending:
+            return None
+        return found[1] if id(found[1]) in self._shared and x.layout is torch.strided else None
+
+    def _remember(self, key: Any, call: Call, result: Any, sizes: list[Any]) -> None:
+        """Only a call that the rule has made just as the model did, or a question about sizes."""
+        if call.name in ("shape", "size"):
+            self._memo[key] = None, result
+        elif type(result) is Tensor and result is call.ran and not rules.pointwise.writes(call):
+            layout = self.layout(result)
+            self._memo |= {key: (layout, bool(sizes))} if id(layout) in self._shared else {}
+
+    def _repeat(self, known: Any, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        layout, has_sizes = known
+        if layout is None:
+            return has_sizes
+        if has_sizes:
+            args, kwargs = unwrapped(args), dict(unwrapped([*kwargs.items()]))
+        result = func(*args, **kwargs)
+        self._layouts[id(result)] = (weakref.ref(result), layout)
+        return result
 
     def _note_results(self, result: Any, seen: list[tuple[Tensor, Layout]]) -> None:
         is_mask = bool(seen) and all(layout.is_mask for _, layout in seen)
@@ -275,6 +320,7 @@ class Tracker(TorchFunctionMode):
     ) -> Any:
         lost = next((own.lost_in for _, own in seen if own.lost_in is not None), None)
         if lost is not None:
+            call.is_special = True
             if rule is not None and rule.is_layer and rules.norms.reads_positions(call):
                 self._refuse(call, *lost.split("\n"))
             return self._guess(call, seen, lost)
@@ -290,6 +336,7 @@ class Tracker(TorchFunctionMode):
             return self._by_rule(call, rule, seen, varies)
         except UnsureError as error:
             reason, loses, kind = error.reason, error.loses, type(error)
+        call.is_special = True
         if not (varies or any(own.padded() or own.each is not None for _, own in seen)):
             if (
                 any(own.is_pooled for _, own in seen)
@@ -421,7 +468,10 @@ class Tracker(TorchFunctionMode):
         if self.is_repeating or self._is_harmless():
             return
         place = place or self.place()
-        advice = f"To run that on each sample without its padding, pass {_advice(place[0])} to mask_model."
+        advice = (
+            "To run that on each sample without its padding, pass "
+            f"{_advice(place[0])} to mask_model."
+        )
         self._report(f"{call} in {place[1]}", reason, place, advice)
 
     def _report(self, what: str, reason: str, place: Place, advice: str, key: str = "") -> None:

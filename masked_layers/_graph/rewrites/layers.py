@@ -170,7 +170,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: A
     inputs, keywords = (query, key, value), {"scale": scale, "enable_gqa": is_grouped}
 
     def attend(*given: Any, is_causal: bool = is_causal) -> Tensor:
-        return F.scaled_dot_product_attention(*given, dropout, is_causal, **keywords)
+        given = (*given, dropout, is_causal)
+        return F.scaled_dot_product_attention(*given, **keywords)
 
     leading = broadcast(*[x.shape[: -2 - is_grouped] for x in inputs])
     rank = len(leading) + 2 + is_grouped
@@ -219,7 +220,7 @@ for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
 # Packing changes nothing for sequences of one length, as a sample alone has.
 @rewrite("_pack_padded_sequence.default")
 def _pack(x: Tensor, lengths: Tensor, is_batch_first: bool) -> Any:
-    x = (x.transpose(0, 1) if is_batch_first else x)[: lengths.amax().item()]  # type: ignore[misc]
+    x = (x.transpose(0, 1) if is_batch_first else x)[: lengths.amax().item()]
     return x.flatten(0, 1), lengths.new_full([x.shape[0]], x.shape[1])
 
 

@@ -161,9 +161,9 @@ def _cdist(a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
 @rewrite("cosine_similarity")
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
     a, b = torch.broadcast_tensors(a, b)
-    return math.prod(
+    return math.prod(  # type: ignore[union-attr]
         x / torch.linalg.vector_norm(x, 2, dim, True).clamp_min(eps) for x in (a, b)
-    ).sum(dim)  # type: ignore[attr-defined]
+    ).sum(dim)
 
 
 @rewrite("nll_loss_nd nll_loss.default nll_loss2d.default")

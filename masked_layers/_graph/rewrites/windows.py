@@ -53,7 +53,8 @@ def _average_pool(rank: int, x: Tensor, *options: Any) -> Any:
     if _is_inside(x, windows):
         return NotImplemented
     counts_padding, divisor = (*options[4:], None)[:2]
-    y, count = pool(_padded(x, windows, 0), *options[:2]), 1
+    y = pool(_padded(x, windows, 0), *options[:2])
+    count: Any = 1
     if divisor is None and counts_padding and not options[3]:
         return y
     for axis, window in enumerate(windows, 2):
@@ -73,7 +74,8 @@ def _pool_by(x: Tensor, places: Sequence[tuple[Tensor, Tensor]], is_max: bool) -
     first, indices, stride = x.ndim - len(places), None, 1
     for axis, (own, is_inside) in reversed(list(enumerate(places, first))):
         size, after = x.shape[axis], [1] * (x.ndim - 1 - axis)
-        own, where = own.clamp(0, size - 1), (*[slice(None)] * axis, own.clamp(0, size - 1))
+        own = own.clamp(0, size - 1)
+        where: Any = (*[slice(None)] * axis, own)
         is_inside = is_inside.reshape([*is_inside.shape, *after])
         if not is_max:
             x = x[where].where(is_inside, 0).sum(axis + 1) / is_inside.sum(1)
@@ -136,13 +138,14 @@ def _resample(x: Tensor, axis: int, count: Any, factor: Any, mode: str, is_align
     if mode.startswith("nearest"):
         return x.index_select(axis, places.long().clamp_max(size - 1))
     places = places.clamp_min(0) if mode == "linear" else places
-    y, low = 0, places.floor()
+    y: Any = 0
+    low = places.floor()
     for offset in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
         distance = (places - low - offset).abs()
         weights = 1 - distance if mode == "linear" else _cubic(distance)
         taken = x.index_select(axis, (low.long() + offset).clamp(0, size - 1))
         y = y + taken * weights.reshape(count, *[1] * (x.ndim - 1 - axis))
-    return y.to(x.dtype)  # type: ignore[attr-defined]
+    return y.to(x.dtype)
 
 
 def _interpolate(mode: str, x: Tensor, counts: Any, *options: Any) -> Any:

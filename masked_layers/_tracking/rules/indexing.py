@@ -20,7 +20,7 @@ from ..layout import (
     UnsureError,
     compressed,
 )
-from ..registry import rule, taking_sizes
+from ..registry import repeatable, rule, taking_sizes
 from ..sizes import plain
 from .pointwise import check_writable
 
@@ -270,6 +270,7 @@ def _examples(f: Any, x: Tensor) -> Any:
 
 @rule("Tensor.__getitem__", _examples)
 @taking_sizes
+@repeatable
 def get_item(call: Call, x: Tensor, index: Any) -> Any:
     parts = _spell_out(call, x, index)
     y, rest = _basic(call, x, parts)
@@ -279,9 +280,10 @@ def get_item(call: Call, x: Tensor, index: Any) -> Any:
             flags = call.give(own.present.expand(x.shape), Layout(own.factors))
             present = _basic(call, flags, parts)[0] if layout.padded() else None
             layout = layout._replace(present=None if present is None else compressed(present))
-        return call.give(
-            y[...] if y is x else y, layout._replace(each=own.each if not parts else None)
-        )
+        y = call.give(y[...] if y is x else y, layout._replace(each=None if parts else own.each))
+        is_plain = not (call.memory.is_cut(y) or any(isinstance(part, Tensor) for part in parts))
+        call.ran = y if is_plain and not call.memory.is_copy(y) else None  # as torch would give it
+        return y
     if not _is_bool(rest):
         rest, result = _advanced(call, y, rest)
         if call.layout(x).present is not None and result.padded():
@@ -339,8 +341,7 @@ def set_item(call: Call, x: Tensor, index: Any, value: Any) -> None:
         isinstance(p, slice) and any(call.varies(b) or (b or 0) < 0 for b in (p.start, p.stop))
         for p in parts
     )
-    is_copy = y.untyped_storage() is not x.untyped_storage()
-    if not (is_copy or (is_cut and layout.padded())):
+    if not (call.memory.is_copy(y) or (is_cut and layout.padded())):
         call.run()
     else:  # each sample has other entries to write, so list them
         call.check_backward_follows()
@@ -357,7 +358,7 @@ def set_item(call: Call, x: Tensor, index: Any, value: Any) -> None:
 
 
 def _set_advanced(call: Call, x: Tensor, y: Tensor, rest: list[Any], value: Any) -> None:
-    if y.untyped_storage() is not x.untyped_storage():
+    if call.memory.is_copy(y):
         raise ApartError("it writes to a part of a tensor that lies elsewhere in each sample")
     if _is_bool(rest):
         start, flags = _included(call, y, rest)

@@ -13,12 +13,13 @@ from torch.nn import functional as F
 from ..._sliding.spans import Span, beside, positions, shortest, source_of
 from ..call import Call, axes_of, fill, listed, take
 from ..layout import ApartError, Layout, MixingError, Samples, compressed
-from ..registry import rule, taking_sizes
+from ..registry import repeatable, rule, taking_sizes
 from ..sizes import plain
 from .indexing import cut, pick
 
 
 @rule("cat concat concatenate", lambda f, x: f([x[..., :1], x, x.mean(2, True), x], 2), moves=True)
+@repeatable
 def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     y = call.run()
     parts, axis = [x for x in tensors if x.ndim == y.ndim and x.shape[dim]], dim % y.ndim
@@ -66,6 +67,7 @@ def _all_samples(parts: list[Tensor], layouts: list[Layout], axis: int) -> Sampl
 
 
 @rule("stack", lambda f, x: f([x, x.sin()], 1).mean(3))
+@repeatable
 def stack(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     y = call.run()
     labels = [axis for axis in range(y.ndim) if axis != dim % y.ndim]

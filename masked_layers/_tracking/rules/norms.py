@@ -12,7 +12,7 @@ from ..._functional import normalization, reductions, statistics
 from ..._sliding.spans import beside
 from ..call import Call, trailing
 from ..layout import ApartError, MixingError
-from ..registry import rule, taking_sizes
+from ..registry import repeatable, rule, taking_sizes
 
 
 def reads_positions(call: Call) -> bool:
@@ -150,6 +150,7 @@ def _trailing_mask(call: Call, x: Tensor, shape: Sequence[Any], *parameters: Any
 
 @rule("layer_norm", lambda f, x: (f(x, x.shape[1:]), f(x.mT, (4,), _ones(x) * 3)))
 @taking_sizes
+@repeatable
 def layer_norm(
     call: Call,
     x: Tensor,
@@ -169,6 +170,7 @@ def layer_norm(
 
 @rule("rms_norm", lambda f, x: (f(x, x.shape[2:]), f(x.mT, (4,), _ones(x) * 3)))
 @taking_sizes
+@repeatable
 def rms_norm(
     call: Call, x: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None
 ) -> Any:

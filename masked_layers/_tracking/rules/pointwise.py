@@ -9,7 +9,7 @@ from ..._core.runtime import base_of
 from ..._core.transfers import send
 from ..call import Call, fill, from_right, is_sure
 from ..layout import Layout, MixingError, UnsureError
-from ..registry import entry_by_entry, rule, taking_sizes
+from ..registry import entry_by_entry, repeatable, rule, taking_sizes
 from ..sizes import plain
 
 
@@ -67,6 +67,7 @@ def _binary(f: Any, x: Tensor) -> Tensor:
 @rule("Tensor.fill_", lambda f, x: f(x.clone(), x.shape[2]))
 @taking_sizes
 @entry_by_entry
+@repeatable
 def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
     operands = _operands(call)
     tensors = [x for x in operands if isinstance(x, Tensor)]
@@ -235,6 +236,7 @@ _RANDOM = "dropout dropout1d alpha_dropout feature_alpha_dropout"
 @rule("F.rrelu", _unary)
 @rule("bucketize", lambda f, x: f(x.contiguous(), torch.tensor([-1.0, 0, 1])))
 @rule("isin", lambda f, x: f(x.round(), torch.tensor([0.0, 1])))
+@repeatable
 def of_the_first(call: Call, x: Any, *_: Any, **__: Any) -> Any:
     """Only the first argument has positions. The others give a dtype, a device or a table."""
     if not isinstance(x, Tensor):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..call import Call, Labelled, from_right, listed
 from ..layout import ApartError, Layout, UnsureError
-from ..registry import rule
+from ..registry import repeatable, rule
 from ..skipping import on_included_rows
 
 
@@ -57,6 +57,7 @@ def _weights(x: Tensor, *shape: int) -> Tensor:
 
 
 @rule("F.linear", lambda f, x: f(x.mT, _weights(x, 3, 4), _weights(x, 3)))
+@repeatable
 def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if call.layout(weight).factors or call.layout(bias).factors or weight.ndim != 2:
         raise ApartError("its weight is a batch, or has a padded axis", loses=True)
@@ -96,6 +97,7 @@ def _multiplied(call: Call, left: Tensor, right: Tensor, layout: Layout, run: An
 @rule("mm", lambda f, x: f(x.mT.flatten(0, 1), _weights(x, 4, 2)).view(x.shape[0], -1, 2))
 @rule("mv", lambda f, x: f(x.mT.flatten(0, 1), _weights(x, 4)).view(x.shape[0], -1))
 @rule("dot", lambda f, x: x * (f(x[:, 0, 0], x[:, 0, 1]).detach().isnan().all() + 1))
+@repeatable
 def matmul(
     call: Call, left: Tensor, other: Any = None, *options: Any, mat2: Any = None, **named: Any
 ) -> Any:
@@ -112,6 +114,7 @@ def matmul(
     "addmm",
     lambda f, x: f(_weights(x, 2), x.mT.flatten(0, 1), _weights(x, 4, 2)).view(x.shape[0], -1, 2),
 )
+@repeatable
 def add_product(call: Call, base: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
     labelled, labels = _matrices(mat1, mat2)
     (left, right), layout = contract(call, labelled, labels)

@@ -12,7 +12,7 @@ from ..._functional import order, ranks, reductions, statistics
 from ..._sliding.spans import beside
 from ..call import Call, axes_of, fill, listed
 from ..layout import PLAIN, ApartError, Layout, Samples
-from ..registry import rule
+from ..registry import repeatable, rule
 from .pointwise import pointwise
 
 # (x, its mask or None, axes, keepdim) -> a tensor or a tuple
@@ -54,6 +54,7 @@ def _over_time(f: Any, x: Tensor) -> Any:
 
 @rule("sum nansum", _over_time)
 @rule("prod", lambda f, x: (f(x, 2), f(x, 1)))
+@repeatable
 def total(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     def masked(x: Tensor, mask: Tensor, axes: list[int], keepdim: bool) -> Tensor:
         if call.name != "prod":
@@ -67,6 +68,7 @@ def total(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False, **optio
 
 
 @rule("mean nanmean", _over_time)
+@repeatable
 def mean(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     def masked(x: Tensor, mask: Tensor, axes: list[int], keepdim: bool) -> Tensor:
         x, is_nan = cast(x, dtype or x.dtype), call.name == "nanmean"

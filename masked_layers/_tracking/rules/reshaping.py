@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..call import Call, axes_of, from_right, listed
 from ..layout import ApartError, Factor, Layout, Lengths, MixingError, Samples, UnsureError
-from ..registry import rule, taking_sizes
+from ..registry import repeatable, rule, taking_sizes
 from ..sizes import plain
 from .sizes import size_of
 
@@ -76,6 +76,7 @@ def _check_sizes(call: Call, y: Tensor, sizes: list[Any]) -> None:
 )
 @rule("torch.reshape", lambda f, x: f(x.mT, (len(x), -1)).cumsum(1), moves=True)
 @taking_sizes
+@repeatable
 def reshape(call: Call, x: Tensor, *sizes: Any, shape: Any = None, size: Any = None) -> Any:
     y, asked = call.run(), listed(sizes or [shape or size or ()])
     if asked and isinstance(asked[0], torch.dtype):
@@ -95,6 +96,7 @@ def reshape_as(call: Call, x: Tensor, other: Tensor) -> Any:
 
 @rule("unflatten", lambda f, x: f(x.flatten(1), 1, (4, x.shape[2])), moves=True)
 @taking_sizes
+@repeatable
 def unflatten(call: Call, x: Tensor, dim: int, sizes: Any) -> Any:
     y = call.run()
     _check_sizes(call, call.give(y, _reshaped(call, x, y.shape)), [-1] * (dim % x.ndim) + [*sizes])
@@ -106,6 +108,7 @@ def unflatten(call: Call, x: Tensor, dim: int, sizes: Any) -> Any:
 @rule("unsqueeze", lambda f, x: f(x, 1).mean(3), moves=True)
 @rule("squeeze", lambda f, x: f(x[:, :1], 1).mean(1), moves=True)
 @rule("torch.atleast_1d torch.atleast_2d torch.atleast_3d", lambda f, x: f(x), moves=True)
+@repeatable
 def regroup(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
     y = call.run()
     if not isinstance(x, Tensor) or not isinstance(y, Tensor):
@@ -117,6 +120,7 @@ def regroup(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
 @rule("permute", lambda f, x: f(x, (0, 2, 1)).mean(1))
 @rule("Tensor.mT Tensor.mH adjoint", lambda f, x: f(x).mean(1))
 @rule("t Tensor.T Tensor.H", lambda f, x: f(x[:, 0]).mean(0))
+@repeatable
 def permute(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
     # The same call on a tensor whose sizes number its axes.
     order = call.run(torch.empty(tuple(range(x.ndim)), device="meta")).shape
@@ -135,6 +139,7 @@ def in_place(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 @rule("Tensor.expand", lambda f, x: f(x.mean(2, True), -1, -1, x.shape[2]).sum(2))
 @rule("broadcast_to", lambda f, x: f(x.mean(2, True), x.shape).sum(2))
 @taking_sizes
+@repeatable
 def expand(call: Call, x: Tensor, *sizes: Any, size: Any = None) -> Any:
     y, asked = call.run(), listed(sizes or [size])
     extra = y.ndim - x.ndim

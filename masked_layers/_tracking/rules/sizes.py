@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..call import Call
 from ..layout import ApartError, Samples, UnsureError
-from ..registry import rule
+from ..registry import repeatable, rule
 from ..sizes import asking
 
 # These tell nothing of sizes or values, and change neither.
@@ -40,6 +40,7 @@ def size_of(call: Call, x: Tensor, axis: int) -> Any:
 
 @rule("Tensor.shape", lambda f, x: x.sum(2) / f(x)[2])
 @rule("Tensor.size", lambda f, x: x.sum(2) / f(x, 2) ** 0.5)
+@repeatable
 def shape(call: Call, x: Tensor, dim: int | None = None) -> Any:
     if dim is None:
         return torch.Size([asking(size_of(call, x, axis)) for axis in range(x.ndim)])

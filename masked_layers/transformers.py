@@ -1,0 +1,191 @@
+"""Exact averaging for the transformers `Trainer`. Only this module imports transformers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ._core.collectives import sum_over_ranks, world_size
+from ._losses.counted import counted_windows
+from ._losses.cross_entropy import masked_cross_entropy
+from ._losses.labels import IGNORED, Targets, routing, targets_of
+from ._losses.tally import Tally
+
+__all__ = ["ExactLossMixin"]
+
+Batch = Mapping[str, Any]
+
+
+class ExactLossMixin:
+    """Makes a `Trainer`'s gradients, logged loss and `eval_loss` those of the uncut batch.
+
+    Put it before `Trainer` or a subclass of it. It serves models whose loss is a cross-entropy on
+    integer `labels`, with the load-balancing loss of a mixture of experts if there is one. It
+    checks that against the model's own loss at each batch, and raises an error for any other.
+
+    Example:
+        >>> import transformers
+        >>> class ExactTrainer(ExactLossMixin, transformers.Seq2SeqTrainer): ...
+    """
+
+    # The Trainer's.
+    accelerator: Any
+    args: Any
+    model: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        order = cls.__mro__
+        if transformers.Trainer in order[: order.index(ExactLossMixin)]:
+            raise TypeError(f"In the bases of {cls.__name__}, put ExactLossMixin before Trainer.")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        order, parallel = type(self).__mro__, getattr(self.accelerator, "parallelism_config", None)
+        own = next(c for c in order[order.index(ExactLossMixin) + 1 :] if "compute_loss" in vars(c))
+        refused = {
+            "DeepSpeed. Use DDP or FSDP": getattr(self, "is_deepspeed_enabled", False),
+            "nn.DataParallel. Start one process for each GPU": self.args.n_gpu > 1,
+            "a sequence that is split over ranks": any(
+                getattr(parallel, f"{kind}_enabled", False) for kind in ("cp", "sp")
+            ),
+            "compute_loss_func. Use counted_windows": getattr(self, "compute_loss_func", None),
+            f"the compute_loss of {own.__name__}, which it would replace": own
+            is not transformers.Trainer,
+        }
+        for cause in (cause for cause, applies in refused.items() if applies):
+            raise ValueError(f"ExactLossMixin cannot be exact with {cause}.")
+        self._evaluated: list[Tensor] = []
+
+    def _targets(self, batch: Batch) -> Targets:
+        labels = batch.get("labels")
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            raise ValueError(
+                "ExactLossMixin needs integer labels for a cross-entropy, got a batch with "
+                f"{list(batch)} and labels of {getattr(labels, 'dtype', None)}."
+            )
+        model = self.accelerator.unwrap_model(self.model)
+        is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        is_causal = not is_seq2seq and getattr(model, "can_generate", bool)()
+        peft = getattr(model, "active_peft_config", None)
+        has_prompt = getattr(peft, "is_prompt_learning", False) and "PREFIX" not in peft.peft_type  # type: ignore[union-attr]
+        mask = batch.get("decoder_attention_mask" if is_seq2seq else "attention_mask")
+        return targets_of(labels, mask, is_causal, has_prompt, batch.get("shift_labels"))
+
+    def _balance_weight(self) -> float:
+        config = getattr(self.accelerator.unwrap_model(self.model), "config", None)
+        is_on = getattr(config, "output_router_logits", False)
+        return getattr(config, "router_aux_loss_coef", 0) if is_on else 0
+
+    def _routing(self, outputs: Any, batch: Batch) -> Tensor:
+        chosen = self.accelerator.unwrap_model(self.model).config.num_experts_per_tok
+        return routing(
+            outputs["router_logits"], batch.get("attention_mask"), len(batch["labels"]), chosen
+        )
+
+    def _count(self, batch: Batch) -> dict[str, Any]:
+        counts = {"loss": (self._targets(batch).scored != IGNORED).sum()}
+        if self._balance_weight():
+            counts["balance"] = batch.get("attention_mask", torch.ones_like(batch["labels"])).sum()
+        return counts
+
+    def get_batch_samples(self, batches: Iterator[Batch], *args: Any, **kwargs: Any) -> Any:
+        """Count the window first, since the Trainer clips before a callback could rescale."""
+        found = super().get_batch_samples(batches, *args, **kwargs)[0]  # type: ignore[misc]
+        size = max(len(found), 1)
+        divided_by = 1 if getattr(self, "loss_is_scaled_for_ga", None) else size
+        self._window = next(counted_windows(found, size, self._count, divided_by=divided_by), None)
+        self._load = None
+        if found and self._balance_weight() and size * world_size(None) > 1:
+            self._load = self._load_of_window(found)
+        return found, None
+
+    @torch.no_grad()
+    def _load_of_window(self, batches: list[Batch]) -> Tensor:
+        """The balancing loss is linear in the router's probabilities once the load is known."""
+        total: Any = 0
+        for batch in map(self._prepare_inputs, batches):  # type: ignore[attr-defined]
+            with self.compute_loss_context_manager():  # type: ignore[attr-defined]
+                outputs = self.model.train()(**{k: v for k, v in batch.items() if k != "labels"})
+            total = total + self._routing(outputs, batch).sum(0)
+        return sum_over_ranks(total, None)
+
+    def _balance(self, own: Tensor, window: Tensor | None) -> Tally:
+        """For the sums of `routing`."""
+        load, probabilities = (own if window is None else window)[0].detach(), own[1]
+        tokens = (own if window is None else window)[2, 0].detach().clamp_min(1)
+        total = self._balance_weight() * len(load) * (load / tokens * probabilities).sum()
+        return Tally(total, own[2, 0].detach())
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        targets = self._targets(inputs)
+        outputs = model(**{**inputs, "labels": targets.for_the_model})
+        if (logits := outputs.get("logits") if isinstance(outputs, Mapping) else None) is None:
+            raise ValueError("ExactLossMixin needs the model to return its logits by that name.")
+        logits, smoothing = targets.own_part(logits), self.args.label_smoothing_factor
+        losses = masked_cross_entropy(
+            logits, targets.scored, label_smoothing=smoothing, reduction="none"
+        )
+        tallies = {"loss": Tally.of(losses, targets.scored != IGNORED)}
+        routed = self._routing(outputs, inputs) if self._balance_weight() else None
+        with torch.no_grad():
+            plain = (
+                masked_cross_entropy(logits, targets.scored, reduction="none")
+                if smoothing
+                else losses
+            )
+            self._check(outputs, Tally.of(plain, targets.are_the_models), routed)
+        if routed is not None:
+            tallies["balance"] = self._balance(
+                routed.sum(0), self._load if model.training else None
+            )
+        if model.training:
+            loss = self._window.scale(tallies)  # type: ignore[union-attr]
+        else:  # by sample, since those that were repeated to even out the ranks are dropped
+            parts = [losses, (targets.scored != IGNORED).to(losses)]
+            each = [own.reshape(len(own), -1).sum(1, keepdim=True) for own in parts]
+            each += [] if routed is None else [routed.flatten(1).to(losses)]
+            gathered = self.accelerator.gather_for_metrics(torch.cat(each, 1).detach())
+            self._evaluated.append(gathered.cpu().double().sum(0))
+            loss = sum(tally.mean() for tally in tallies.values())
+        return (loss, outputs) if return_outputs else loss
+
+    def _check(self, outputs: Any, tally: Tally, routed: Tensor | None) -> None:
+        if (stated := outputs.get("loss")) is None or not tally.weight or not stated.isfinite():
+            return
+        ours = tally.mean() + (0 if routed is None else self._balance(routed.sum(0), None).mean())
+        slack = max(2e-5, 4 * torch.finfo(stated.dtype).eps, 4 * torch.finfo(self.model.dtype).eps)
+        if abs(float(stated) - float(ours)) > slack * max(1, abs(float(stated))):
+            others = [name for name in outputs if name.endswith("_loss")]
+            raise ValueError(
+                f"ExactLossMixin cannot average the loss of {type(self.model).__name__}: it is "
+                f"{float(stated):.6g}, where the cross-entropy of its logits gives "
+                f"{float(ours):.6g}. Its other losses are {others}. Use counted_windows, with one "
+                "term for each."
+            )
+
+    def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        before = len(self._evaluated)
+        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        if loss is not None and len(self._evaluated) == before:  # as with predict_with_generate
+            with torch.no_grad(), self.compute_loss_context_manager():  # type: ignore[attr-defined]
+                loss = self.compute_loss(model, self._prepare_inputs(inputs))  # type: ignore[attr-defined]
+        return loss, *rest
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        self._evaluated = []
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)  # type: ignore[misc]
+        if self._evaluated:
+            sums = torch.stack(self._evaluated).sum(0)
+            loss = Tally(sums[0], sums[1]).mean()
+            loss += self._balance(sums[2:].view(3, -1), None).mean() if len(sums) > 2 else 0
+            output.metrics[f"{metric_key_prefix}_loss"] = float(loss)
+        return output

@@ -1,0 +1,203 @@
+"""ExactLossMixin, against plain torch on each sample without its padding."""
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, SequentialSampler, default_collate
+
+from masked_layers.transformers import ExactLossMixin
+
+from . import training
+from .ranks import run_ranks
+from .test_trainers import announce
+
+BATCH, STEPS, TRAINED, EVALUATED = (
+    2,
+    3,
+    20,
+    23,
+)  # a short last window, and a sample that ranks repeat
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+SIZES |= {"num_hidden_layers": 1, "initializer_range": 0.5, "pad_token_id": 0}
+BERT = {"num_labels": 9, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "dropout": 0, "init_std": 0.5}
+BART |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+T5 = {"d_kv": 4, "d_ff": 8, "dropout_rate": 0, "decoder_start_token_id": 0, "num_decoder_layers": 1}
+EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 4, "output_router_logits": True}
+EXPERTS |= {"router_aux_loss_coef": 0.5, "experts_implementation": "eager"}
+KINDS = {
+    "causal": ("LlamaForCausalLM", {}),
+    "left": ("LlamaForCausalLM", {}),
+    "lora": ("LlamaForCausalLM", {}),
+    "prompt": ("LlamaForCausalLM", {}),
+    "experts": ("MixtralForCausalLM", EXPERTS),
+    "masked": ("BertForMaskedLM", BERT),
+    "tagger": ("BertForTokenClassification", BERT),
+    "bart": ("BartForConditionalGeneration", BART),
+    "t5": ("T5ForConditionalGeneration", T5),
+}
+
+
+class ExactTrainer(ExactLossMixin, transformers.Seq2SeqTrainer):
+    pass
+
+
+def build(kind):
+    torch.manual_seed(0)
+    model_class = getattr(transformers, KINDS[kind][0])
+    model = model_class(model_class.config_class(**SIZES, **KINDS[kind][1]))
+    if kind in ("lora", "prompt"):
+        import peft
+
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
+        prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        model = peft.get_peft_model(model, lora if kind == "lora" else prompt)
+    return model.double(), training.build_optimizer(
+        [p for p in model.parameters() if p.requires_grad]
+    )
+
+
+def items(kind):
+    generator, found = torch.Generator().manual_seed(0), []
+    for _ in range(EVALUATED):
+        ids = torch.randint(3, 9, (7,), generator=generator)
+        mask, other = torch.arange(7) < torch.randint(2, 8, (2, 1), generator=generator)
+        mask = mask.flip(0) if kind == "left" else mask
+        labels = (ids.flip(0) % 4 + 3).where(other if kind in ("bart", "t5") else mask, -100)
+        found.append({"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels})
+    return found
+
+
+def uncut_loss(kind, model, samples, smoothing):
+    logits, labels, routed = [], [], []
+    for item in samples:
+        ids, own = (
+            item["input_ids"][item["attention_mask"] > 0],
+            item["labels"][item["labels"] >= 0],
+        )
+        outputs = model(
+            input_ids=ids[None], **{"labels": own[None]} if kind in ("bart", "t5") else {}
+        )
+        if kind == "prompt":
+            logits.append(outputs.logits[0, 1:-1])
+        elif "Causal" in KINDS[kind][0]:
+            logits.append(outputs.logits[0, :-1])
+            own = own[1:]
+        else:
+            logits.append(outputs.logits[0])
+        labels.append(own)
+        routed += outputs.get("router_logits") or []
+    loss = F.cross_entropy(torch.cat(logits), torch.cat(labels), label_smoothing=smoothing)
+    if routed:
+        balance = transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func
+        loss = loss + 0.5 * balance((torch.cat(routed),), 4, 2)
+    return loss
+
+
+def uncut(kind, size, smoothing):
+    (model, optimizer), losses = build(kind), []
+    for samples in DataLoader(items(kind)[:TRAINED], BATCH * STEPS * size, collate_fn=list):
+        loss = uncut_loss(kind, model, samples, smoothing)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return training.flat(model), [
+        *losses,
+        *[uncut_loss(kind, model, items(kind), smoothing).item()] * 2,
+    ]
+
+
+def trainer_for(kind, folder, trainer_class=ExactTrainer, **options):
+    model, optimizer = build(kind)
+    arguments = transformers.Seq2SeqTrainingArguments(
+        folder,
+        use_cpu=True,
+        per_device_train_batch_size=BATCH,
+        per_device_eval_batch_size=3,
+        gradient_accumulation_steps=STEPS,
+        num_train_epochs=1,
+        lr_scheduler_type="constant",
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        **options,
+    )
+    data = items(kind)[:TRAINED]
+    trainer = trainer_class(model, arguments, default_collate, data, optimizers=(optimizer, None))
+    trainer._get_train_sampler = SequentialSampler
+    return trainer
+
+
+def smoothing_of(kind):
+    return 0.1 * (kind in ("causal", "bart"))
+
+
+def train(kind, folder):
+    options = {"label_smoothing_factor": smoothing_of(kind), "predict_with_generate": kind == "t5"}
+    trainer = trainer_for(
+        kind, folder, generation_max_length=3, prediction_loss_only=kind == "experts", **options
+    )
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    losses.append(trainer.evaluate(items(kind))["eval_loss"])
+    return training.flat(trainer.model), [
+        *losses,
+        trainer.predict(items(kind)).metrics["test_loss"],
+    ]
+
+
+def assert_is_uncut(kind, size, found):
+    """transformers takes some norms and softmaxes in float32, and logs in float32."""
+    wanted, losses = uncut(kind, size, smoothing_of(kind))
+    assert training.distance(found[0], wanted) < 1e-5, kind
+    assert_close(found[1], losses, rtol=1e-5, atol=0)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradients_and_losses_are_those_of_the_uncut_batch(kind, tmp_path):
+    assert_is_uncut(kind, 1, train(kind, tmp_path))
+
+
+def train_all(rank, size, folder):
+    announce(rank, size)
+    return {kind: train(kind, folder) for kind in KINDS}
+
+
+@pytest.mark.full
+def test_two_ranks(tmp_path):
+    for results in run_ranks(train_all, 2, tmp_path, str(tmp_path / "output")):
+        for kind, found in results.items():
+            assert_is_uncut(kind, 2, found)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("kind", ["causal", "left", "masked"])
+def test_the_stock_trainer_is_exact_for_a_causal_model_padded_on_the_right(kind, tmp_path):
+    trainer = trainer_for(kind, tmp_path, transformers.Trainer)
+    trainer.train()
+    error = training.distance(training.flat(trainer.model), uncut(kind, 1, 0)[0])
+    assert error < 1e-5 if kind == "causal" else error > 1e-3
+
+
+def test_what_cannot_be_exact_is_refused_by_name(tmp_path):
+    with pytest.raises(TypeError, match="before Trainer"):
+        type("Late", (transformers.Trainer, ExactLossMixin), {})
+    own = type("Own", (transformers.Trainer,), {"compute_loss": lambda *args: 0})
+    with pytest.raises(ValueError, match="compute_loss of Own"):
+        trainer_for("masked", tmp_path, type("Both", (ExactLossMixin, own), {}))
+
+    def add_a_loss(module, inputs, outputs):
+        outputs["z_loss"] = outputs.logits.square().mean()
+        outputs["loss"] = outputs.loss + outputs["z_loss"]
+
+    trainer = trainer_for("masked", tmp_path)
+    trainer.model.register_forward_hook(add_a_loss)
+    with pytest.raises(ValueError, match="cannot average the loss of BertForMaskedLM.*z_loss"):
+        trainer.train()
+    with pytest.raises(ValueError, match="integer labels"):
+        trainer.compute_loss(trainer.model, {"labels": torch.rand(2)})
