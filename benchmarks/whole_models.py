@@ -102,7 +102,12 @@ def _tiny(device: torch.device, is_full: bool) -> Iterator[Race]:
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
     model = transformers.BertModel(transformers.BertConfig(**_SIZES | sizes, vocab_size=999))
     ids = torch.randint(1, 999, (4, 16), device=device)
-    yield next(_with_a_mask("BERT of width 32, `[4,16]`", model, ids, _lengths(16, 4, is_full)))
+    for shortest in (4, 1):  # transformers branches on a length of 1, which makes a second graph
+        name, lengths = (
+            f"BERT of width 32, lengths {shortest} to 16",
+            _lengths(16, 4, is_full, shortest),
+        )
+        yield next(_with_a_mask(name, model, ids, lengths))
 
 
 def _speech(device: torch.device, is_full: bool) -> Iterator[Race]:

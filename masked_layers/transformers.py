@@ -27,6 +27,7 @@ class ExactLossMixin:
 
     Example:
         >>> import transformers
+        >>> from masked_layers.transformers import ExactLossMixin
         >>> class ExactTrainer(ExactLossMixin, transformers.Seq2SeqTrainer): ...
     """
 

@@ -4,12 +4,15 @@ from pathlib import Path
 
 from masked_layers._tracking.registry import RULES
 
+from .test_tracking_rules import WHOLLY_APART
+
 PAGE = Path(__file__).parents[1] / "docs" / "calls.md"
 HEAD = """# The calls that `mask_model` covers
 
 A name stands for the function in `torch` or `torch.nn.functional`, the tensor method, and their
-in-place forms. [`mask_model`](layers.md#what-it-vouches-for) warns of any other call on padded
-data, and of arguments that a rule cannot follow. This page is generated from the rules.
+in-place forms. A rule masks the batched call, or for some arguments runs it on each sample apart. For
+any other call on padded data, [`mask_model`](layers.md#what-it-vouches-for) runs the model apart, or
+warns. This page is generated from the rules.
 
 | Family | Calls |
 |---|---|
@@ -20,7 +23,7 @@ def page():
     families = {}
     for rule in RULES.values():
         space, name = rule.name.split(".", 1)
-        if name[0] != "_":
+        if name[0] != "_" and not name.endswith(WHOLLY_APART):
             name = name.removesuffix("_") if space in ("torch", "Tensor", "F") else rule.name
             families.setdefault(rule.follow.__module__.rpartition(".")[2], set()).add(f"`{name}`")
     rows = [

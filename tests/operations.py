@@ -583,6 +583,7 @@ OPERATIONS = [
 # Exports that map no values and mask to a result, with the file that tests each instead.
 TESTED_ELSEWHERE = {
     "LengthBatchSampler": "test_batching.py",
+    "masked_vmap": "test_vmap.py",
     "show_config": "test_kernels.py",
     "use_kernels": "test_kernels.py",
     "lengths_to_mask": "test_masks_and_packing.py",

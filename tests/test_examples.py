@@ -12,7 +12,7 @@ import pytest
 from torch.testing import assert_close
 
 import masked_layers as ml
-from examples import finetune
+from examples import finetune, ship
 from examples.cli import DataError
 from examples.tagger import __main__ as tagger
 from examples.tagger.data import collate
@@ -61,8 +61,13 @@ def run_tagger(config, *arguments):
     )
 
 
-@pytest.mark.parametrize("config", TAGGER_CONFIGS)
-@pytest.mark.slow(cases=1)
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param(own, marks=[pytest.mark.full] * (own != "accumulate.yaml"))
+        for own in TAGGER_CONFIGS
+    ],
+)
 def test_every_config_runs_the_study(config, tmp_path):
     # Saved as an editor on Windows might.
     text = (ROOT / "configs" / config).read_text(encoding="utf-8")
@@ -195,3 +200,10 @@ def test_fine_tuning_has_less_padding_and_the_uncut_gradient(monkeypatch, capsys
     assert ours.distance < 1e-5 < 1e-3 < plain.distance
     before, after = re.search(r"([\d.]+) before, and ([\d.]+)", capsys.readouterr().out).groups()
     assert float(after) < float(before)
+
+
+@pytest.mark.full
+def test_the_shipped_model_gives_each_clip_its_own_result(tmp_path):
+    lengths, stock, ours = zip(*ship.main(["--folder", str(tmp_path)]), strict=True)
+    assert lengths == ship.SERVED
+    assert max(ours) < 1e-4 < 1e-2 < min(stock[1:])

@@ -162,9 +162,8 @@ def test_a_missing_private_allocator_costs_only_speed():
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
-def test_torchs_private_names_stand_in_one_file():
+def test_torchs_private_names_stand_in_the_core():
     private = re.compile(r"\b(torch|nn)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
     files = Path(ml.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if private.search(file.read_text("utf-8"))] == [
-        "runtime.py"
-    ]
+    found = {file.name for file in files if private.search(file.read_text("utf-8"))}
+    assert found == {"runtime.py", "tracing.py"}

@@ -202,6 +202,7 @@ def collective_rank(rank, size, is_first):
 
 @pytest.mark.slow(cases=1)
 @pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its collectives pass a mode unseen")
 def test_a_collective_is_not_repeated(is_first, tmp_path):
     assert run_ranks(collective_rank, 2, tmp_path, is_first) == [(14, 0), (14, 1)]
 
@@ -264,6 +265,7 @@ def test_an_embedding_does_not_count_padded_ids():
     assert_close(found.weight.grad, table.weight.grad)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it has no such option")
 def test_bmm_keeps_its_out_dtype():
     seen = []
 

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers import lightning, structure, tensor_utils
+from masked_layers import lightning, structure, tensor_utils, transformers
 
 HERE = Path(__file__).parent
 METHODS = {
@@ -25,7 +25,7 @@ def public():
     names = {
         name: getattr(ml, name) for name in ml.__all__ if name not in ("structure", "tensor_utils")
     }
-    for module in (structure, tensor_utils, lightning):
+    for module in (structure, tensor_utils, lightning, transformers):
         prefix = module.__name__.rpartition(".")[2]
         names |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
     return names
@@ -56,7 +56,11 @@ def test_signatures_are_pinned():
 
 
 def test_nothing_else_is_exported():
-    assert {name for name in vars(ml) if name[0] != "_"} == {*ml.__all__, "lightning"}
+    assert {name for name in vars(ml) if name[0] != "_"} == {
+        *ml.__all__,
+        "lightning",
+        "transformers",
+    }
 
 
 @pytest.mark.parametrize("call", documented_signatures(), ids=lambda call: call.partition("(")[0])

@@ -482,6 +482,7 @@ def test_a_model_with_state_runs_in_the_loop_and_a_failed_capture_leaves_no_trac
     assert model.calls + model.count == 12 or type(model.seen) is torch.Tensor
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot read a mask under torch.func")
 def test_double_backward_and_torch_func():
     model, samples = Net(), sequences((5, 3))
     batched, (x, mask) = ml.masked_vmap(model, X), pad(sequences((5, 3)), [1], garbage=0.0)
@@ -547,6 +548,7 @@ def test_a_bad_call_names_its_cause(masks, given, error, message):
 
 
 @pytest.mark.parametrize("way", PACKINGS)
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it has no grouped_mm")
 def test_a_mixture_of_experts_goes_into_one_graph(way):
     own = text("MixtralModel", num_key_value_heads=2, num_local_experts=4, use_cache=False)
     model, samples = own.build(), [own.make(1, n) for n in own.lengths]

@@ -4,6 +4,7 @@ import warnings
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -51,6 +52,8 @@ def test_each_core_operator_is_covered_or_refused_for_a_reason():
             or tracing.is_composite(op)
         )
     }
+    # Whether torch lists the questions about sizes depends on what has been imported.
+    left |= {name for name, reason in REFUSED.items() if reason == ASKS_A_SIZE}
     assert {name for name in left if not name.endswith("_backward")} == set(REFUSED), IN_BACKWARD
 
 
@@ -110,7 +113,9 @@ def outcome(info, model, tensors, axis):
 
 @pytest.fixture(scope="module")
 def infos():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # Importing them would forbid setting the back ends' flags for the rest of the process.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db}
 

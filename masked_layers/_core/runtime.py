@@ -62,6 +62,13 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def is_exporting() -> bool:
+    """torch 2.6 cannot tell exporting from compiling, except that dynamo need not be at work."""
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    return is_compiling() and not torch.compiler.is_dynamo_compiling()
+
+
 def is_undisturbed() -> bool:
     """Whether operations run as called, in reverse mode, with no mode of any kind looking on."""
     return not (

@@ -4,6 +4,7 @@ Unlike a subclass of `int`, it is asked at every use, in Python and in C++. torc
 operation to its node, by the names that `torch.fx.experimental.sym_node.SymNode` has.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -79,7 +80,7 @@ class SymbolNode:
 
     def is_constant(self) -> bool:
         """torch then hands Python the plain value. Many functions take no symbolic bool."""
-        return self._kind is bool or (self._is_plain and self._kind is int)
+        return self._kind is bool or (self._is_plain and self._kind is int and _takes_constants())
 
     def is_symbolic(self) -> bool:
         return not self._is_plain
@@ -103,6 +104,20 @@ class SymbolNode:
     int_ = bool_ = guard_int = guard_float = guard_bool = expect_true = expect_size = _settle
     guard_or_false = guard_or_true = guard_size_oblivious = _settle
     str = _graph_repr = _spell
+
+
+@functools.cache
+def _takes_constants() -> bool:
+    """torch 2.6 takes only a bool for a constant."""
+
+    class Constant(SymbolNode):
+        def is_constant(self) -> bool:
+            return True
+
+    try:
+        return torch.SymInt(Constant(None, 1)) + 1 == 2  # type: ignore[arg-type]
+    except AssertionError:
+        return False
 
 
 def symbolic(algebra: Algebra, value: Any) -> Any:

@@ -20,8 +20,8 @@ from .._core.alignment import (
 from .._core.checks import as_size, check_choice, check_values, refuse_dtensor, resolve_dim
 from .._core.runtime import is_free_to_read, without_autocast
 from .._core.transfers import send
-from .._kernels import dispatch
-from .._kernels.primitives.fill import fill
+from .._kernels import dispatch, shortcut
+from .._kernels.primitives.fill import Fill, fill
 from .masks import PaddingSide, lengths_to_mask
 
 
@@ -64,8 +64,17 @@ def fill_padding(x: Tensor, mask: Tensor | None, value: Tensor | float = 0) -> T
         >>> fill_padding(torch.tensor([2.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
         tensor([2., 4., 0.])
     """
+    if type(value) is int:  # as a key, a float would mistake -0.0 for 0.0
+        return shortcut.call(_filled, x, mask, None, value)
     check_values("x", x)
     return _fill(x, align(from_left, x, mask)[0], _check_fill(value, x))
+
+
+def _filled(x: Tensor, mask: Tensor | None, _: None, value: int) -> shortcut.Described:
+    check_values("x", x)
+    mask = align(from_left, x, mask)[0]
+    _check_fill(value, x)
+    return Fill(value), (x, mask)
 
 
 def unpad(x: Tensor, mask: Tensor | None) -> Tensor:

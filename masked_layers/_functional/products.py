@@ -10,11 +10,13 @@ from .._core.alignment import align_for_dim
 from .._core.checks import Dim, check_flag
 from .._core.dtypes import cast, float_dtype, sum_dtype, work_dtype
 from .._core.slices import Slices
+from .._kernels import shortcut
 from .._kernels.primitives.extreme import Extreme
 from .._kernels.primitives.fill import fill
 from .._kernels.primitives.norm import Norm
 from .._kernels.primitives.product import Product
 from .._kernels.primitives.weighted_sum import WeightedSum
+from .._kernels.shortcut import Described
 
 
 def masked_prod(x: Tensor, mask: Tensor | None, dim: Dim = -1, keepdim: bool = False) -> Tensor:
@@ -27,9 +29,25 @@ def masked_prod(x: Tensor, mask: Tensor | None, dim: Dim = -1, keepdim: bool = F
         >>> masked_prod(torch.tensor([2.0, 4.0, 0.0]), torch.tensor([1, 1, 0]))
         tensor(8.)
     """
+    return shortcut.call(_product, x, mask, None, dim, keepdim)
+
+
+def _slices(x: Tensor, mask: Tensor | None, dim: Dim, keepdim: bool) -> tuple[Tensor, Slices]:
     mask, _, axes = align_for_dim(x, mask, None, dim)
     check_flag("keepdim", keepdim)
-    return Product(Slices(axes, keepdim), sum_dtype(x, None))(x, mask)
+    return mask, Slices(axes, keepdim)
+
+
+def _product(x: Tensor, mask: Tensor | None, _: None, dim: Dim, keepdim: bool) -> Described:
+    mask, slices = _slices(x, mask, dim, keepdim)
+    return Product(slices, sum_dtype(x, None)), (x, mask)
+
+
+def _norm(
+    x: Tensor, mask: Tensor | None, _: None, dim: Dim, keepdim: bool, ord: float
+) -> Described:
+    mask, slices = _slices(x, mask, dim, keepdim)
+    return Norm(slices, is_root=ord == 2), (x, mask)
 
 
 def masked_norm(
@@ -49,15 +67,14 @@ def masked_norm(
         >>> masked_norm(torch.tensor([3.0, 4.0, torch.nan]), torch.tensor([1, 1, 0]))
         tensor(5.)
     """
-    mask, _, axes = align_for_dim(x, mask, None, dim)
-    check_flag("keepdim", keepdim)
     if not isinstance(ord, (float, int, Real)) or isinstance(ord, bool):
         raise TypeError(f"ord must be a number, got {ord!r}. For the Frobenius norm, pass 2.")
     if ord != ord:
         raise ValueError("ord must be a number or an infinity, got nan.")
-    slices = Slices(axes, keepdim)
     if ord in (1, 2):
-        return Norm(slices, is_root=ord == 2)(x, mask)
+        return shortcut.call(_norm, x, mask, None, dim, keepdim, ord)
+    mask, slices = _slices(x, mask, dim, keepdim)
+    axes = slices.axes
     sizes = cast(fill(x, mask, 0), work_dtype(x)).abs()
     if ord in (math.inf, -math.inf):
         norm = Extreme(slices, largest=ord > 0)(sizes, mask)

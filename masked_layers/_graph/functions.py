@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from .._core.runtime import pytree
+from .._core.runtime import pad_packed, pytree
 from .._core.symbols import SYMBOLIC
-from .._core.tracing import paused
+from .._core.tracing import overloads, paused
 from .._sliding.windows import per_axis
 from .recorder import Recorder
 from .registry import is_ragged
@@ -69,7 +69,7 @@ def _pool(
 
 
 def _padded_again(data: Tensor, counts: Tensor, first: bool, value: Any, total: Any) -> Any:
-    x, lengths = torch.ops.aten._pad_packed_sequence(data, counts, False, value, 0)
+    x, lengths = overloads("_pad_packed_sequence")[0](data, counts, False, value, 0)
     x = F.pad(x, [0, 0] * (x.ndim - 1) + [0, total - x.shape[0]], value=value)
     return x.transpose(0, 1) if first else x, lengths
 
@@ -122,7 +122,7 @@ _WITH_SIZES: dict[Any, Callable[..., Any]] = {
         (alpha, -beta), size, periodic, **options
     ),
     Tensor.unfold: lambda x, dimension, size, step: unfold(x, dimension, size, step).clone(),
-    torch._pad_packed_sequence: _padded_again,
+    pad_packed: _padded_again,
 }
 for _rank in (1, 2, 3):
     for _kind in ("avg", "max"):

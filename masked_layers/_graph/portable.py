@@ -23,7 +23,7 @@ from .reach import in_the_way, is_threshold, reach_of
 from .samples import SHARED, Samples, batch_first, flattened, kept, shifted
 from .trace import RefusalError
 
-_WITH_MODES = (nn.modules.dropout._DropoutNd, runtime.BatchNorm)
+_WITH_MODES = (*nn.Dropout.__bases__, runtime.BatchNorm)
 
 
 def _condition(graph: Graph, ranges: list[tuple[int, int | None]]) -> Callable[..., Any]:

@@ -94,7 +94,7 @@ class MaskedVmap(nn.Module):
     def _samples(self, args: Any, kwargs: Any) -> Samples:
         arguments = self._parts()[1]
         given = arguments.bind(args, kwargs)
-        if torch.compiler.is_exporting() or any(getattr(x, "is_meta", 0) for x in given.values()):
+        if runtime.is_exporting() or any(getattr(x, "is_meta", 0) for x in given.values()):
             raise RuntimeError(
                 "masked_vmap reads the masks to choose a graph. For export and the meta device, "
                 "use the module that its method capture returns for a real batch."

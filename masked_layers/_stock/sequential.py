@@ -24,6 +24,7 @@ from .._core.runtime import (
     has_values,
     is_compiling,
     is_eager_in_reverse_mode,
+    is_exporting,
     is_free_to_read,
 )
 from .._functional import normalization
@@ -314,7 +315,7 @@ def _recur(layer: Any, x: Tensor, mask: Tensor) -> Masked:
             f"{list(x.shape)}. For its own layout and its final states, use mask_model."
         )
     steps = mask[:, 0].expand(-1, x.shape[2])
-    if torch.compiler.is_exporting() and not has_forward_hooks(layer):
+    if is_exporting() and not has_forward_hooks(layer):
         return recur_layer_in_steps(layer, x.mT, steps).mT, mask
     return recur(layer, x.mT, steps)[0].mT, mask
 

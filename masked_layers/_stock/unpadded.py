@@ -1,6 +1,7 @@
 """A run of 1-D convolutions on the samples without their padding."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -62,11 +63,13 @@ def run_unpadded(layers: Sequence[Any], x: Tensor, mask: Tensor) -> tuple[Tensor
     ):
         return None
     samples = list(crop(x, _boxes(extent)))
-    for layer in layers:
-        if isinstance(layer, nn.Conv1d):
-            samples = convolve_samples(
-                samples, layer.weight, layer.bias, [_window(layer)], layer.groups
-            )
+    waiting = list(layers)
+    while waiting:
+        if isinstance(layer := waiting.pop(0), nn.Conv1d):
+            then = nn.Sequential(*takewhile(is_pointwise, waiting))
+            del waiting[: len(then)]
+            options = (layer.weight, layer.bias, [_window(layer)], layer.groups)
+            samples = convolve_samples(samples, *options, then)
         elif isinstance(layer, nn.BatchNorm1d):
             y = batch_norm_of(layer, torch.cat(samples, 2), mask.new_ones(1, 1, 1), False)
             samples = list(y.split([own.shape[2] for own in samples], 2))

@@ -176,6 +176,8 @@ class Tracker(TorchFunctionMode):
                 key = self._key(func, args, kwargs)
                 if (known := self._memo.get(key)) is not None:
                     return self._repeat(known, func, args, kwargs)
+            if args and nn.parameter.is_lazy(args[0]):  # it is being set up, and has no shape yet
+                return func(*args, **kwargs)
             if not args and "input" in kwargs and func is not torch.where:
                 args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
             seen: list[tuple[Tensor, Layout]] = []

@@ -117,7 +117,7 @@ def extreme(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> An
     )
 
 
-@rule("aminmax", lambda f, x: f(x, dim=2))
+@rule("aminmax", lambda f, x: f(x.detach(), dim=2))  # it has no gradient in torch 2.6
 def both_extremes(call: Call, x: Tensor, *, dim: Any = None, keepdim: bool = False) -> Any:
     def masked(*given: Any) -> Any:
         return torch.return_types.aminmax((order.masked_amin(*given), order.masked_amax(*given)))
