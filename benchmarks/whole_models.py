@@ -84,7 +84,9 @@ def _with_a_mask(
 def _text(
     device: torch.device, is_full: bool, shape: tuple[int, int] = (16, 128), compiles: bool = False
 ) -> Iterator[Race]:
-    ids, lengths = torch.randint(1, 999, shape, device=device), _lengths(*shape[::-1], is_full)
+    ids = torch.randint(1, 999, shape, device=device)
+    # A sample of length 1 would get a second graph, and such a batch is not compiled.
+    lengths = _lengths(*shape[::-1], is_full, 1 + compiles)
     bert = transformers.BertConfig(**_SIZES, intermediate_size=1536, vocab_size=999)
     llama = transformers.LlamaConfig(
         **_SIZES, intermediate_size=1024, vocab_size=999, use_cache=False

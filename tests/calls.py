@@ -10,9 +10,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "calls.md"
 HEAD = """# The calls that `mask_model` covers
 
 A name stands for the function in `torch` or `torch.nn.functional`, the tensor method, and their
-in-place forms. A rule masks the batched call, or for some arguments runs it on each sample apart. For
-any other call on padded data, [`mask_model`](layers.md#what-it-vouches-for) runs the model apart, or
-warns. This page is generated from the rules.
+in-place forms. A rule masks the batched call, or for some arguments runs it on each sample apart.
+For any other call on padded data, [`mask_model`](layers.md#what-it-vouches-for) runs the model
+apart, or warns. This page is generated from the rules.
 
 | Family | Calls |
 |---|---|

@@ -109,10 +109,12 @@ def test_compiling_the_batched_model_itself_compiles_its_graph():
 
     compiled = torch.compile(ml.masked_vmap(model, {"mask": {"input": 1}}), backend=backend)
     with packing("rows"):
-        check(compiled, model, [torch.randn(1, n, 4) for n in (5, 3)])
-        assert any("softmax" in call for call in calls)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            check(compiled, model, [torch.randn(1, n, 4) for n in (2, 5)])
+        check(compiled, model, [torch.randn(1, n, 4) for n in (5, 4)])
+    assert not calls
+    check(compiled, model, [torch.randn(1, n, 4) for n in (5, 3)])
+    assert any("softmax" in call for call in calls)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(compiled, model, [torch.randn(1, n, 4) for n in (2, 5)])
 
 
 @pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])

@@ -24,6 +24,11 @@ Run = Callable[[list[Tensor]], Any]
 _MOST_REMEMBERED = 4096
 
 
+@uncompiled
+def _call_uncompiled(run: Callable[[], Any]) -> Any:
+    return run()
+
+
 class Graph:
     def __init__(self, trace: Trace, form: tuple[Any, ...]) -> None:
         trace.prune()
@@ -123,6 +128,13 @@ class Graph:
     def prepare_batch(self, samples: Samples, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
         """For all samples of a batch. Packed rows would be compiled anew for all new lengths."""
         widths = [max(extent.lengths) for extent in samples.extents]
+        # On the CPU, packing gains more than compiling does.
+        if (
+            is_compiled
+            and samples.device.type == "cpu"
+            and self.variant(tuple(samples.lengths), tuple(widths)).packs
+        ):
+            return functools.partial(_call_uncompiled, self.prepare_batch(samples, False))
         run = self.prepare(samples.lengths, widths, Variant() if is_compiled else None)
         tensors = samples.stacked(range(samples.count), widths)
         finish = Graph._finish_uncompiled if is_compiled else Graph._finish

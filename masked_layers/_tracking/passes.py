@@ -66,7 +66,7 @@ class Pass:
     def _log(self, route: str) -> None:
         _log.info("mask_model runs %s %s", type(self._model).__name__, route)
 
-    def result(self, is_alone: bool = False) -> Any:
+    def result(self, is_alone: bool = False, is_one_sample: bool = False) -> Any:
         try:
             inputs = Inputs(self._given, self._masks)
         except ValueError:
@@ -85,7 +85,7 @@ class Pass:
             self._log("on each sample apart, as alone= says")
             return self._apart(is_asked=True)
         settings, kind = self._settings, self._kind
-        may_run_apart = self._may_run_apart() and bool(tracker.alive)
+        may_run_apart = not is_one_sample and self._may_run_apart() and bool(tracker.alive)
         may_skip = settings.skip_padding and not settings.unsure_in
         # Gradient checkpointing around the model needs its second run to be like its first.
         reason = settings.apart.get(kind) if settings.apart and not are_saves_hooked() else None
@@ -306,7 +306,9 @@ class Pass:
                 own = own | {key: type(old)([value] * own[name].shape[0 if axis else 1])}
         if is_numbers(self._masks.means) or all(p.present is None for p in inputs.paddings):
             return self._run(own)
-        return Pass(self._model, self._run, own, self._masks, self._settings).result()
+        return Pass(self._model, self._run, own, self._masks, self._settings).result(
+            is_one_sample=True
+        )
 
     def _settled(self) -> tuple[Inputs, Tracker]:
         """Of several axes that could be padded, take those without which the model still runs."""
