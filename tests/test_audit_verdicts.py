@@ -1,5 +1,7 @@
 """The audit's verdict, blame and advice, against a plain comparison of batched and alone."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -38,6 +40,14 @@ def test_transformers_architectures(name):
     report = ml.audit_padding(model, case.inputs(x, mask), "attention_mask")
     assert (report.ok, report.skipped) == (not leaks_by_comparison(case.runner(model), x, mask), [])
     assert (report.leaks[0].module if report.leaks else None) == case.at_fault
-    assert report.ok or str(report).endswith("\nmask_model(model, 'attention_mask')")
-    ml.mask_model(model, "attention_mask", if_unsure="raise")
-    assert not leaks_by_comparison(case.runner(model), x, mask)
+    # With batch norm in training a model cannot run apart, and this one counts from the length.
+    alone = {"parakeet": ["encode_positions"]}.get(name, [])
+    options = f", alone={alone}" if alone else ""
+    assert report.ok or str(report).endswith(f"\nmask_model(model, 'attention_mask'{options})")
+    alone = ["layers.0.mixer", "layers.1.mixer"] if name == "mamba" else alone  # it returns a cache
+    ml.mask_model(model, "attention_mask", alone=alone, if_unsure="raise")
+    keeps_a_table = name == "conformer_rotary"  # in an attribute, for the latest length
+    with (
+        pytest.warns(UserWarning, match="changes to attributes") if keeps_a_table else nullcontext()
+    ):
+        assert not leaks_by_comparison(case.runner(model), x, mask)

@@ -271,6 +271,8 @@ class Pass:
         try:
             with WithoutCollectives() if is_distributed else nullcontext():
                 return self._apart(before)
+        except Warning:  # which the user has made an error
+            raise
         except Exception as error:  # as a model raises that takes one length only
             if isinstance(error, (TogetherError, CollectiveError)):
                 self._settings.together.add(self._kind)

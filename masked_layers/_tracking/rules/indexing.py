@@ -251,7 +251,7 @@ def _included(call: Call, x: Tensor, parts: list[Any]) -> tuple[int, Tensor]:
         raise UnsureError("its rule does not cover a bool index beside others", loses=True)
     labels = range(start, start + flags.ndim)
     layout = call.meet([(x, range(x.ndim)), (flags, labels)], labels)
-    if layout.padded() and layout.batch():
+    if layout.padded() and (layout.batch() or len(layout.padded()[0].holds.each) == 1):  # type: ignore[union-attr]
         flags = flags & beside(layout.included(flags.shape, layout.padded()), flags)
     elif layout.padded():
         raise ApartError("it selects along a padded axis, alike for all samples", loses=True)
