@@ -176,7 +176,7 @@ def under_each_trainer(rank, size):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1")
     from accelerate import Accelerator
-    from accelerate.data_loader import prepare_data_loader
+    from accelerate.data_loader import prepare_data_loader, skip_first_batches
 
     def loader():
         return DataLoader(range(len(LENGTHS)), batch_sampler=ml.LengthBatchSampler(LENGTHS, 70))
@@ -199,6 +199,10 @@ def under_each_trainer(rank, size):
     assert len(whole) == size * len(prepared)  # so a schedule made before `prepare` is right
     prepared = Accelerator(cpu=True).prepare(DataLoader(range(len(LENGTHS)), batch_sampler=whole))
     assert [[batch.tolist() for batch in prepared] for _ in range(2)] == accelerated
+    whole.set_epoch(0)
+    resumed = skip_first_batches(prepared, 2)
+    resumed.set_epoch(1)
+    assert [batch.tolist() for batch in resumed] == accelerated[1][2:]
     dispatched = prepare_data_loader(loader(), "cpu", dispatch_batches=True, put_on_device=True)
     if rank == 0:  # the only one that reads
         with pytest.raises(ValueError, match="dispatch_batches"):

@@ -184,8 +184,9 @@ def test_a_batch_that_cannot_run_apart_changes_no_later_one():
 def test_a_sample_with_a_hole_runs_apart_once(caplog):
     model = ml.mask_model(Function(lambda x: x.sum(1) * len(range(x.shape[1]))))
     with caplog.at_level("INFO", "masked_layers"):
-        assert model(X, mask=torch.tensor([[1, 0, 1, 0, 0], [1] * 5])).tolist() == [12, 75]
-    assert caplog.text.count("apart") == 1
+        for _ in range(2):  # the second call remembers the route
+            assert model(X, mask=torch.tensor([[1, 0, 1, 0, 0], [1] * 5])).tolist() == [12, 75]
+    assert caplog.text.count("apart") == 2
 
 
 def test_a_model_that_sets_itself_up_does_so_once():
