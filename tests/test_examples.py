@@ -204,6 +204,6 @@ def test_fine_tuning_has_less_padding_and_the_uncut_gradient(monkeypatch, capsys
 
 @pytest.mark.full
 def test_the_shipped_model_gives_each_clip_its_own_result(tmp_path):
-    lengths, stock, ours = zip(*ship.main(["--folder", str(tmp_path)]), strict=True)
+    lengths, ours, stock = zip(*ship.main(["--folder", str(tmp_path)]), strict=True)
     assert lengths == ship.SERVED
     assert max(ours) < 1e-4 < 1e-2 < min(stock[1:])
