@@ -126,3 +126,11 @@ def test_whole_pickles_of_the_third_release_load_and_compute_the_same():
         assert_close(model(**inputs), result)
     sampler, batches = stored["sampler"]
     assert list(sampler) == batches
+
+
+def test_whole_pickles_of_the_fourth_release_load_and_compute_the_same():
+    """The file holds declarations under mask_model, masked_vmap, and a captured graph."""
+    stored = torch.load(HERE / "pickles_v4.pt", weights_only=False)
+    assert len(stored["models"]) == 9
+    for model, inputs, result in stored["models"]:
+        assert_close(model(**inputs), result)
