@@ -5,13 +5,14 @@ EXAMPLE ?= $(if $(filter configs/structure.yaml,$(CONFIG)),structure,tagger)
 RUN := .venv/bin/python -m
 # One thread for each worker, or the workers and the ranks that they start fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) pytest -q -n auto --maxprocesses 8
-ON_ANY_DEVICE := $(patsubst %,tests/test_%.py,rules torch_stack core statistics random_tensors triton)
+ON_ANY_DEVICE := $(patsubst %,tests/%.py,test_rules test_torch_stack functional/test_core \
+	functional/test_statistics kernels/test_random_tensors kernels/test_triton)
 CPU := masked_layers/_kernels/cpu
 NATIVE := $(wildcard $(addprefix $(CPU)/native/,*.* primitives/* traversal/*))
 HEADERS = -isystem $(shell .venv/bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 STRICT = -std=c++17 -Wall -Wextra -Werror -DML_MODULE_INIT=PyInit_checked $(HEADERS)
 TARGETS := $(if $(filter x86_64,$(shell uname -m)),-march=skylake-avx512 -march=haswell) -O0
-ON_KERNELS := $(patsubst %,tests/test_%.py,kernels memory_safety random_tensors same_bits)
+ON_KERNELS := $(patsubst %,tests/kernels/test_%.py,kernels memory_safety random_tensors same_bits)
 
 .PHONY: demo test test-full test-triton test-aarch64 gpu-check test-hub sanitize wheel bench
 .PHONY: lint lint-python lint-native
@@ -27,7 +28,7 @@ test-full:
 
 test-triton: .venv/examples.installed .venv/dev.installed .venv/triton.installed
 	TRITON_INTERPRET=1 $(PYTEST) -k "triton" $(ON_ANY_DEVICE) $(ARGS)
-	$(PYTEST) -m compiles tests/test_triton_compiles.py $(ARGS)
+	$(PYTEST) -m compiles tests/kernels/test_triton_compiles.py $(ARGS)
 
 # It installs nothing: PYTHON needs torch for CUDA, Triton, einops, pytest-xdist, onnxruntime, scipy,
 # transformers, matplotlib and tabulate. Each step has a time limit, and runs even if another fails.
@@ -37,13 +38,13 @@ gpu-check:
 	OMP_NUM_THREADS=1 timeout 390 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda \
 		-k "triton or reference" $(ON_ANY_DEVICE) || status=1; \
 	timeout 180 $(PYTHON) -m benchmarks --device cuda --triton --parts table --seconds 0.03 || status=1; \
-	timeout 420 $(PYTHON) -m pytest -q -n 4 --full --device cuda tests/test_models_on_a_device.py || status=1; \
+	timeout 420 $(PYTHON) -m pytest -q -n 4 --full --device cuda tests/models/test_models_on_a_device.py || status=1; \
 	timeout 420 $(PYTHON) -m benchmarks --device cuda --parts skipping compiled --only "16,128|clips" \
 		--seconds 0.1 || status=1; \
 	exit $$status
 
 test-hub: .venv/dev.installed .venv/hub.installed .venv/kernels.built
-	$(RUN) pytest -q -m hub tests/test_hub.py
+	$(RUN) pytest -q -m hub tests/models/test_hub.py
 
 # Python itself is not instrumented, so the runtime is preloaded and leaks are not looked for.
 sanitize: .venv/dev.installed

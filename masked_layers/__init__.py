@@ -1,6 +1,6 @@
 """Masked reductions, pooling, norms and losses that depend on the included entries only."""
 
-from . import structure, tensor_utils
+from . import _stored, structure, tensor_utils
 from ._audit.audit import assert_padding_invariant, audit_padding
 from ._audit.report import PaddingReport
 from ._batching import LengthBatchSampler
@@ -17,7 +17,6 @@ from ._functional.scans import fill_forward, masked_cumsum
 from ._functional.segments import masked_segment_pool
 from ._functional.softmax import masked_log_softmax, masked_logsumexp, masked_softmax
 from ._functional.statistics import masked_center, masked_standardize, masked_std, masked_var
-from ._graph.vmap import masked_vmap
 from ._kernels.config import show_config, use_kernels
 from ._losses.averaging import GradientAverager
 from ._losses.counted import counted_windows, window_scales
@@ -29,14 +28,17 @@ from ._losses.elementwise import (
     masked_mse_loss,
 )
 from ._losses.tally import Tally, average_loss
+from ._models.in_place import mask_model
+from ._models.sequential.container import MaskedSequential
+from ._models.shared.sliding.placement import window_mask
+from ._models.vmap import masked_vmap
 from ._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from ._nn.pooling import MaskedAttentionPool, MaskedPool
 from ._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
-from ._sliding.placement import window_mask
-from ._stock.sequential import MaskedSequential
-from ._tracking.model import mask_model
 
 __version__ = "0.4.0"
+
+_stored.register_old_paths()
 
 __all__ = [
     "GradientAverager",

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from masked_layers._tracking.registry import RULES
+from masked_layers._models.eager.registry import RULES
 
-from .test_tracking_rules import WHOLLY_APART
+from .models.eager.test_tracking_rules import WHOLLY_APART
 
 PAGE = Path(__file__).parents[1] / "docs" / "calls.md"
 HEAD = """# The calls that `mask_model` covers

@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
-from masked_layers._graph import estimate, runner
+from masked_layers._models.graph import runner
+from masked_layers._models.graph.packing import estimate
 
 from .alone import boxes
 

@@ -24,8 +24,8 @@ import masked_layers as ml
 from masked_layers.lightning import ExactLossAveraging, MaskedMeanMetric
 
 from . import training
+from .losses.test_averaging import FSDP_RUNS_ON_CPU
 from .ranks import run_ranks
-from .test_averaging import FSDP_RUNS_ON_CPU
 from .training import ACCUMULATE, CLIP, WINDOWS, distance, micro_batch, token_tally, uncut_run
 
 pytestmark = [

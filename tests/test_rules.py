@@ -91,7 +91,8 @@ def test_every_export_is_in_the_suite():
     exports = {*ml.__all__, *(f"structure.{name}" for name in ml.structure.__all__)}
     assert covered | set(TESTED_ELSEWHERE) == exports - {"structure"}
     for name, file in TESTED_ELSEWHERE.items():
-        assert name in (Path(__file__).parent / file).read_text(encoding="utf-8")
+        (path,) = Path(__file__).parent.rglob(file)
+        assert name in path.read_text(encoding="utf-8")
 
 
 @pytest.mark.every_case

@@ -11,10 +11,10 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_integers, check_non_negative
-from .._samples.declaration import MaskMeans, Masks, parse
-from .._samples.inference import spelled
-from .._samples.state import State
-from .._tracking.model import MaskedForward
+from .._models.in_place import MaskedForward
+from .._models.shared.declaration import MaskMeans, Masks, parse
+from .._models.shared.inference import spelled
+from .._models.shared.state import State
 from .batch import Batch, PaddedAxes
 from .probes import run_probes
 from .remedy import Trials

@@ -10,9 +10,9 @@ from torch import Tensor
 from .._core.checks import check_tensor
 from .._core.runtime import pytree
 from .._functional.masks import lengths_to_mask
-from .._samples import extents
-from .._samples.declaration import MaskMeans
-from .._samples.inference import (
+from .._models.shared import extents
+from .._models.shared.declaration import MaskMeans
+from .._models.shared.inference import (
     POSITIONS,
     belongs_elsewhere,
     counts_the_padding,

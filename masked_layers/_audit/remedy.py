@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from .._samples.declaration import MaskMeans
-from .._samples.inference import spelled
-from .._samples.state import State
-from .._tracking.model import mask_model
+from .._models.in_place import mask_model
+from .._models.shared.declaration import MaskMeans
+from .._models.shared.inference import spelled
+from .._models.shared.state import State
 from .report import PaddingReport
 
 Alone = list[str] | Literal[True]

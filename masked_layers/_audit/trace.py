@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core.runtime import pytree
-from .._samples.state import State
-from .._stock.sequential import masked_by_rule
-from .._tracking.tracker import watched_by
+from .._models.eager.tracker import watched_by
+from .._models.sequential.container import masked_by_rule
+from .._models.shared.state import State
 
 
 def find_tensors(value: Any, path: str = "") -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..._samples.state import State
+from ..._models.shared.state import State
 from ..batch import Batch, Sample
 from ..report import PaddingReport
 from . import amount, batch, content, gradient, nan, segments, training

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._samples.state import State
-from ..._tracking.model import MaskedForward
+from ..._models.in_place import MaskedForward
+from ..._models.shared.state import State
 from ..batch import Batch, Sample
 from ..blame import blame
 from ..compare import Comparison, Constants, Recording, Shapes

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..._samples.state import Randomness
+from ..._models.shared.state import Randomness
 from ..batch import Sample
 from ..compare import Shapes
 from ..trace import Call, Observer

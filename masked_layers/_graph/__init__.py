@@ -1,1 +1,0 @@
-"""masked_vmap: a function of one sample, captured as a graph and rewritten for a batch."""

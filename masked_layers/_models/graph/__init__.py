@@ -1,0 +1,1 @@
+"""The graph route: a function of one sample, captured and rewritten for a batch."""

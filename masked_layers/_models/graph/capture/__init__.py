@@ -1,0 +1,1 @@
+"""Running a model on one sample with symbolic lengths, and recording its ATen calls."""

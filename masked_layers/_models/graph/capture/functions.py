@@ -1,0 +1,237 @@
+"""torch functions whose Python side would fix a length, or hide something from the recorder."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ...._core.runtime import pad_packed, pytree
+from ...._core.symbols import SYMBOLIC
+from ...._core.tracing import overloads, paused
+from ...shared.sliding.windows import per_axis
+from ..registry import is_ragged
+from ..rewrites.making import scalar
+from ..rewrites.moving import unfold
+from ..trace import Source
+from ..traced import Traced, real_of
+from .recorder import Recorder
+
+
+def _tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    if dtype is None:
+        has_floats = any(isinstance(n, (float, torch.SymFloat)) for n in pytree.tree_leaves(data))
+        dtype = torch.get_default_dtype() if has_floats else torch.int64
+    if isinstance(data, (list, tuple)):
+        return torch.stack([_tensor(part, dtype, device) for part in data])
+    return scalar(data, device, dtype)
+
+
+def _linspace(
+    start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
+    shares = torch.arange(steps, device=device).double() / torch.sym_max(steps - 1, 1)
+    y = start + shares * (end - start)
+    return y.to(dtype or torch.get_default_dtype())
+
+
+def _cosines(terms: Sequence[float], size: Any, periodic: bool = True, **options: Any) -> Tensor:
+    angles = torch.arange(size, device=options.get("device")).double() * (2 * math.pi)
+    angles = angles / torch.sym_max(size - 1 + periodic, 1)
+    y: Any = sum(term * (angles * number).cos() for number, term in enumerate(terms))
+    y = y.where(scalar(size, y.device) > 1, 1)
+    return y.to(options.get("dtype") or torch.get_default_dtype())
+
+
+def _pool(
+    rank: int,
+    reduce: Any,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """With a window as long as the sample."""
+    padding = per_axis(rest[0] if rest else options.get("padding", 0), rank)
+    pairs = list(zip(per_axis(kernel_size, rank), x.shape[-rank:], strict=True))
+    if any(padding) or options.get("return_indices") or options.get("divisor_override"):
+        return NotImplemented
+    if any(n != 1 for n in per_axis(options.get("dilation", 1), rank)) or len(rest) > 1:
+        return NotImplemented
+    return reduce(x, 1) if all(kernel == size for kernel, size in pairs) else NotImplemented
+
+
+def _padded_again(data: Tensor, counts: Tensor, first: bool, value: Any, total: Any) -> Any:
+    x, lengths = overloads("_pad_packed_sequence")[0](data, counts, False, value, 0)
+    x = F.pad(x, [0, 0] * (x.ndim - 1) + [0, total - x.shape[0]], value=value)
+    return x.transpose(0, 1) if first else x, lengths
+
+
+def _selected(x: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
+    """torch would make plain numbers of the sizes that serve as indices."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    spans = [
+        own.ndim
+        if getattr(own, "dtype", None) == torch.bool
+        else int(own is not None and own is not ... and not isinstance(own, bool))
+        for own in items
+    ]
+    axis, rest = 0, []
+    for own, span in zip(
+        items,
+        [x.ndim - sum(spans) if own is ... else n for own, n in zip(items, spans, strict=True)],
+        strict=True,
+    ):
+        if isinstance(own, torch.SymInt):
+            x = x.select(axis, own)
+            continue
+        is_list = isinstance(own, list) and is_ragged(*pytree.tree_leaves(own))
+        rest.append(_tensor(own, device=x.device) if is_list else own)
+        axis += span
+    return x, tuple(rest)
+
+
+def _get_item(x: Tensor, key: Any) -> Tensor:
+    return operator.getitem(*_selected(x, key))
+
+
+def _set_item(x: Tensor, key: Any, value: Any) -> None:
+    value = scalar(value, x.device, x.dtype) if isinstance(value, SYMBOLIC) else value
+    operator.setitem(*_selected(x, key), value)  # type: ignore[call-overload]
+
+
+_WITH_SIZES: dict[Any, Callable[..., Any]] = {
+    Tensor.__getitem__: _get_item,
+    Tensor.__setitem__: _set_item,
+    torch.tensor: _tensor,
+    torch.as_tensor: _tensor,
+    Tensor.new_tensor: lambda x, data, dtype=None, device=None, **_: _tensor(
+        data, dtype or x.dtype, device or x.device
+    ),
+    torch.linspace: _linspace,
+    torch.hann_window: partial(_cosines, (0.5, -0.5)),
+    torch.blackman_window: partial(_cosines, (0.42, -0.5, 0.08)),
+    torch.hamming_window: lambda size, periodic=True, alpha=0.54, beta=0.46, **options: _cosines(
+        (alpha, -beta), size, periodic, **options
+    ),
+    Tensor.unfold: lambda x, dimension, size, step: unfold(x, dimension, size, step).clone(),
+    pad_packed: _padded_again,
+}
+for _rank in (1, 2, 3):
+    for _kind in ("avg", "max"):
+        _reduce = getattr(F, f"adaptive_{_kind}_pool{_rank}d")
+        _WITH_SIZES[getattr(F, f"{_kind}_pool{_rank}d")] = partial(_pool, _rank, _reduce)
+
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_UNFOLLOWED = {
+    Tensor.register_hook: "it registers a hook on a tensor",
+    Tensor.retain_grad: "it retains the gradient of a tensor",
+    Tensor.backward: "it takes a gradient",
+    torch.autograd.grad: "it takes a gradient",
+    Tensor.data.__set__: "it sets the data of a tensor",  # type: ignore[attr-defined]
+}
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Without torch's check for two values a channel, which the other samples will give."""
+    return torch.batch_norm(
+        input, weight, bias, running_mean, running_var, training, momentum, eps, False
+    )
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _UNFOLLOWED:
+            raise self._recorder.refuse(_UNFOLLOWED[func])
+        if func in _READERS:
+            return self._read(func, self._recorder.traced(args[0]), args[1:], kwargs)
+        if func == Tensor.requires_grad.__get__ and isinstance(args[0], Traced):  # type: ignore[attr-defined]
+            return self._recorder.traced(args[0]).cell.slot.needs_grad
+        given = pytree.tree_leaves((args, kwargs)) if func in _WITH_SIZES else ()
+        has_sizes = any(isinstance(number, SYMBOLIC) for number in given)
+        if has_sizes and (result := _WITH_SIZES[func](*args, **kwargs)) is not NotImplemented:
+            return result
+        if func in _RECURRENT and torch.is_autocast_enabled(args[0].device.type):
+            args = self._autocast(func, args)
+        return (batch_norm if func is F.batch_norm else func)(*args, **kwargs)
+
+    def _autocast(self, func: Any, args: Any) -> Any:
+        """Autocast acts on an RNN's inner calls, which a graph does not have."""
+        with paused(), torch.no_grad():
+            dtype = func(*pytree.tree_map(real_of, args))[0].dtype
+        return pytree.tree_map_only(
+            Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args
+        )
+
+    def _read(self, func: Any, x: Traced, args: Any, kwargs: Any) -> Any:
+        if func is Tensor.tolist and not is_ragged(*x.shape):
+            return [self._read(func, row, (), {}) for row in x.unbind()] if x.ndim else x.item()  # type: ignore[arg-type]
+        if x.cell.slot.source > Source.CONSTANT:
+            raise self._recorder.refuse("its Python code reads the values of a tensor")
+        with paused():
+            return func(x.cell.real.clone(), *args, **kwargs)
+
+
+def _symbolic_log(number: Any, base: float = math.e) -> Any:
+    return torch.sym_float(number).__sym_log2__() / math.log2(base)
+
+
+class _Conversion(type):
+    """Stands for `int` or `float`, and leaves a size symbolic."""
+
+    plain: type
+    convert: Callable[[Any], Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_size = len(args) == 1 and isinstance(args[0], (torch.SymInt, torch.SymFloat))
+        return cls.convert(*args) if is_size else cls.plain(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, (cls.plain, torch.SymInt if cls.plain is int else torch.SymFloat))
+
+
+_CONVERSIONS = {
+    plain.__name__: _Conversion(plain.__name__, (plain,), {"plain": plain, "convert": convert})
+    for plain, convert in ((int, torch.sym_int), (float, torch.sym_float))
+}
+
+
+@contextmanager
+def symbolic_python(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """`math` would ask a length for one plain number, and so do `int` and `float` in these."""
+
+    def either(plain: Any, symbolic: Any) -> Any:
+        return lambda x, *rest: (symbolic if isinstance(x, SYMBOLIC) else plain)(x, *rest)
+
+    stand_ins = {"sqrt": torch.sym_sqrt, "pow": lambda x, power: torch.sym_float(x) ** power}
+    with ExitStack() as undo:
+        for name, symbolic in (stand_ins | {"log": _symbolic_log}).items():
+            undo.callback(setattr, math, name, plain := getattr(math, name))
+            setattr(math, name, either(plain, symbolic))
+        for namespace in namespaces:
+            for name in _CONVERSIONS.keys() - namespace.keys():
+                undo.callback(namespace.pop, name)
+                namespace[name] = _CONVERSIONS[name]
+        yield

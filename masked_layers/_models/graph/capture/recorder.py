@@ -1,0 +1,304 @@
+"""Recording the ATen calls that a model makes on one sample.
+
+Each tensor that the model holds has symbolic sizes, and the real values of an example behind it.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import islice, pairwise
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core import tracing
+from ...._core.symbols import SYMBOLIC, symbolic, value_of
+from ...._core.tracing import Operator, name_of
+from .. import formulas, rewrites, rules, sizes
+from ..registry import REWRITES, Rule, Shapes
+from ..sizes import Expr
+from ..trace import RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
+from ..traced import Cell, Traced, is_alias, real_of
+from . import writes
+
+aten = torch.ops.aten
+_FROM_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_ON_MEMORY = "is_contiguous sym_is_contiguous is_strides_like_format is_non_overlapping_and_dense"
+
+
+def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost of the model's own lines, or else of torch's layers."""
+    found = ""
+    for frame, number in frames:
+        module, line = frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}:{number}"
+        if module == "masked_layers._models.graph.capture.recording":
+            break
+        if not module.startswith(("torch.", "masked_layers.", "einops.")) and module != "torch":
+            return line
+        if module.startswith("torch.nn.modules.") and not found:
+            found = line
+    return found
+
+
+def _stack() -> Iterable[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def _has_sized_scalar(arguments: dict[str, Any]) -> bool:
+    return any(isinstance(arguments.get(name), SYMBOLIC) for name in rules.pointwise.SCALARS)
+
+
+class Recorder(tracing.DispatchMode):
+    """It is also the algebra of the model's sizes: a question about one becomes a guard."""
+
+    def __init__(self, trace: Trace, counters: Sequence[Tensor], is_for_any_grad: bool) -> None:
+        super().__init__()
+        self.trace, self._is_for_any_grad = trace, is_for_any_grad
+        self.refusal: RefusalError | None = None  # the first, since the model may catch it
+        self._counters = {id(counter) for counter in counters}
+        self._held: dict[int, Traced] = {}
+        self._made: list[tuple[weakref.ref[Traced], str]] = []
+        self.is_recording, self._depth = True, 0
+
+    kind_of = staticmethod(sizes.kind_of)
+    apply = staticmethod(sizes.apply)
+
+    def spell(self, value: Expr) -> str:
+        return repr(value if self.is_recording else self._example(value))
+
+    def settle(self, value: Expr) -> Any:
+        number = self._example(value)
+        if self.is_recording and value.kind is bool:
+            self._guard(value if number else sizes.apply("not", value))
+        elif self.is_recording:
+            self._guard(sizes.apply("eq", value, number))
+            for (inner, _), (outer, _) in pairwise(islice(_stack(), 6)):
+                is_asked = inner.f_code.co_name in ("__int__", "__float__")
+                if is_asked and not outer.f_globals.get("__name__", "").startswith("torch"):
+                    self.trace.converting[id(outer.f_globals)] = outer.f_globals
+        return number
+
+    def _example(self, value: Any) -> Any:
+        return sizes.evaluate(value, self.trace.lengths)
+
+    def _guard(self, condition: Any) -> None:
+        if isinstance(condition, Expr) and condition not in self.trace.guards:
+            self.trace.guards[condition] = model_line(_stack())
+
+    def refuse(self, reason: str) -> RefusalError:
+        self.refusal = self.refusal or RefusalError(reason, model_line(_stack()))
+        return self.refusal
+
+    def wrap(self, cell: Cell) -> Traced:
+        x = Traced(cell, [symbolic(self, size) for size in cell.slot.shape])
+        if cell.slot.source == Source.SAMPLE:
+            self._made.append((weakref.ref(x), model_line(_stack())))
+        return x
+
+    def kept(self) -> str | None:
+        """The line that made a tensor of the sample's that somebody still holds."""
+        return next((line for made, line in self._made if made() is not None), None)
+
+    def enter(self, real: Tensor, shape: Sequence[Any], source: Source) -> Traced:
+        """A tensor that no step has made."""
+        may_learn = self._is_for_any_grad and real.is_floating_point()
+        may_learn &= source == Source.SAMPLE or isinstance(real, torch.nn.Parameter)
+        needs_grad = self.trace.has_grad and (real.requires_grad or may_learn)
+        slot = Slot(tuple(shape), tuple(real.shape), real.dtype, real.device, source, needs_grad)
+        if source == Source.CONSTANT:
+            slot.tensor = real.clone()
+            slot.formula = real.item() if real.numel() == 1 and not real.is_complex() else None
+        elif source == Source.MODEL:
+            slot.tensor = real
+        return self.wrap(Cell(slot, real, is_held=source == Source.MODEL))
+
+    def traced(self, value: Any) -> Any:
+        """With its slot brought up to date."""
+        if isinstance(value, Traced):
+            writes.refresh(self, value.cell)
+        elif isinstance(value, Tensor):
+            if value.layout != torch.strided or value.is_nested or value.is_quantized:
+                raise self.refuse("it uses a sparse, nested or quantized tensor")
+            if id(value) not in self._held:
+                self._held[id(value)] = self.enter(value, value.shape, Source.MODEL)
+            return self._held[id(value)]
+        return value
+
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = name_of(op)
+        if name in _ON_MEMORY.split() or name in ("stride", "sym_stride"):
+            return self._on_memory(name, *args)
+        if name == "lift_fresh":  # as torch.tensor() makes
+            is_new = not isinstance(args[0], Traced)
+            return self.enter(args[0], args[0].shape, Source.CONSTANT) if is_new else args[0]
+        if tracing.written_by(op) and args and id(args[0]) in self._counters and name == "add_":
+            arguments = map_arguments(self._for_step, tracing.bound(op, args, kwargs or {}))
+            self.trace.steps.append(step := Step(op, arguments, [], False, ""))
+            self.trace.effects.append(step)
+            return args[0]
+        arguments = map_arguments(self.traced, tracing.bound(op, args, kwargs or {}))
+        self._depth += 1
+        try:
+            return self._dispatch(op, arguments)
+        finally:
+            self._depth -= 1
+
+    def _on_memory(self, name: str, x: Traced, form: Any = torch.contiguous_format) -> Any:
+        """The example answers. Only `as_strided` lets the answer into a result."""
+        real = x.cell.real
+        if name.endswith("is_contiguous"):
+            return real.is_contiguous(memory_format=form)
+        if not name.endswith("stride"):
+            return name == "is_non_overlapping_and_dense" and x.memory_order() is not None
+        if (order := x.memory_order()) is None or name == "stride":
+            return real.stride()
+        strides, size = [0] * x.ndim, 1
+        for axis in reversed(order):
+            strides[axis], size = size, size * x.shape[axis]
+        return strides
+
+    def _dispatch(self, op: Operator, arguments: dict[str, Any]) -> Any:
+        tensors = [x for x in leaves(arguments.values()) if isinstance(x, Traced)]
+        if tracing.is_in_autograd_function() and any(x.cell.slot.needs_grad for x in tensors):
+            raise self.refuse("it uses an autograd function, whose backward a graph would lose")
+        if tracing.written_by(op):
+            with self:
+                return writes.in_place(self, op, arguments)
+        if op in REWRITES:
+            result = self._taken_apart(op, arguments, REWRITES[op], arguments.values(), {})
+            if result is not NotImplemented:
+                return result
+        if op is aten._local_scalar_dense.default and tensors[0].cell.slot.source > Source.CONSTANT:
+            return self._item(tensors[0])
+        rule = rules.rule_for(op)
+        if rule is rules.pointwise.POINTWISE and _has_sized_scalar(arguments):
+            dtype = self.run_example(op, arguments).dtype
+            with self:
+                return rewrites.making.with_scalar_tensors(op, arguments).to(dtype)
+        if rule and (result := self._record(op, arguments, rule)) is not NotImplemented:
+            return result
+        args, kwargs = tracing.unbound(op, arguments)
+        is_ragged = any(x.cell.slot.ragged() for x in tensors) or any(
+            isinstance(value, SYMBOLIC) for value in leaves(arguments.values())
+        )
+        source = max([x.cell.slot.source for x in tensors], default=Source.CONSTANT)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if tracing.is_composite(op) and not (rule and source <= Source.MODEL):
+            return self._taken_apart(op, arguments, tracing.run_composite, (op, *args), kwargs)
+        if op in tracing.decompositions() and (is_ragged or is_random or source > Source.MODEL):
+            result = self._taken_apart(op, arguments, tracing.decompositions()[op], args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if _FROM_VALUES.intersection(op.tags) and (is_ragged or source > Source.CONSTANT):
+            raise self.refuse(f"the result of {name_of(op)} has a size that depends on the values")
+        if is_ragged or is_random or op.namespace not in ("aten", "prims"):
+            raise self.refuse(f"there is no rule for {op} with these arguments")
+        return self._record(op, arguments, None)
+
+    def _taken_apart(self, op: Operator, arguments: Any, parts: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            with self:
+                result = parts(*args, **kwargs)
+        except NotImplementedError as error:
+            raise self.refuse(str(error)) from error
+        except RuntimeError as error:  # such as C++ that takes plain sizes only
+            raise self.refuse(f"there is no rule for {op} with these arguments") from error
+        is_seen = self._depth == 1 or op.is_view  # by the model, or by a write
+        return writes.as_in_torch(self, op, arguments, result) if is_seen else result
+
+    def _item(self, x: Traced) -> Any:
+        formula = x.cell.slot.formula
+        if not formulas.is_uniform(formula):
+            raise self.refuse("its Python code reads the values of a tensor")
+        is_float = x.is_floating_point()
+        return symbolic(self, sizes.apply("float", formula) if is_float else formula)
+
+    def _for_step(self, value: Any) -> Any:
+        return self.traced(value).cell.slot if isinstance(value, Tensor) else value_of(value)
+
+    def _settled(self, value: Any) -> Any:
+        return self.settle(value_of(value)) if isinstance(value, SYMBOLIC) else value
+
+    def run_example(self, op: Operator, arguments: dict[str, Any]) -> Any:
+        def real(value: Any) -> Any:
+            return self._example(value_of(real_of(value)))
+
+        args, kwargs = tracing.unbound(op, map_arguments(real, arguments))
+        with torch.no_grad():
+            return op(*args, **kwargs)
+
+    def _record(self, op: Operator, arguments: dict[str, Any], rule: Rule | None) -> Any:
+        sized = {name: arguments[name] for name in arguments if rule and name in rule.sized}
+        plain = map_arguments(self._settled, {k: v for k, v in arguments.items() if k not in sized})
+        arguments = arguments | plain
+        result = self.run_example(op, arguments)
+        reals = [y for y in leaves([result]) if isinstance(y, Tensor)]
+        shapes: Any = [y.shape for y in reals]
+        if rule is not None:
+            with self:
+                shapes = rule.shape(result, *arguments.values())
+            if shapes is NotImplemented:
+                return shapes
+            shapes = shapes if isinstance(shapes, Shapes) else [shapes] * len(reals)
+        if not reals:
+            return result
+        first = next(iter(arguments.values()), None)
+        if result is real_of(first) and [*map(value_of, shapes[0])] == [*first.cell.slot.shape]:  # type: ignore[union-attr]
+            return first
+        step = self._step(op, arguments, reals, shapes)
+        step.has_rule = rule is not None
+        cells = [Cell(slot, y) for slot, y in zip(step.results, reals, strict=True)]
+        if isinstance(first, Traced) and is_alias(reals[0], first.cell.real):
+            for cell in cells:
+                writes.link(cell, op, arguments)
+        wrapped = [self.wrap(cell) for cell in cells]
+        return wrapped[0] if isinstance(result, Tensor) else type(result)(wrapped)
+
+    def _step(
+        self, op: Operator, arguments: dict[str, Any], reals: list[Tensor], shapes: Any
+    ) -> Step:
+        recorded = map_arguments(self._for_step, arguments)
+        step = Step(op, recorded, [], torch.is_grad_enabled(), model_line(_stack()))
+        source = max([slot.source for slot in step.operands()], default=Source.CONSTANT)
+        if any(isinstance(value, Expr) for value in leaves(recorded.values())):
+            source = max(source, Source.LENGTHS)
+        if torch.Tag.nondeterministic_seeded in op.tags and rules.pointwise.draws(step):
+            source = Source.SAMPLE
+        needs_grad = step.has_grad and any(slot.needs_grad for slot in step.operands())
+        needs_grad &= op is not aten.detach.default
+        for y, shape in zip(reals, shapes, strict=True):
+            own = tuple(self._checked(size, n, op) for size, n in zip(shape, y.shape, strict=True))
+            is_smooth = y.is_floating_point() or y.is_complex()
+            slot = Slot(own, tuple(y.shape), y.dtype, y.device, source, needs_grad and is_smooth)
+            slot.tensor = y.clone() if source == Source.CONSTANT else None
+            step.results.append(slot)
+        if len(reals) == 1:
+            step.results[0].is_uniform_draw = op is aten.rand.default
+            step.results[0].formula = formulas.formula_of(step, reals[0])
+        if source > Source.CONSTANT:
+            self.trace.steps.append(step)
+        if rules.norms.updates_statistics(step):
+            self.trace.effects.append(step)
+        return step
+
+    def _checked(self, size: Any, example: int, op: Operator) -> sizes.Size:
+        if self._example(size := value_of(size)) != example:
+            raise self.refuse(f"the size of the result of {name_of(op)} is not {size}")
+        if sizes.largest(size) is None:
+            raise self.refuse(f"it makes an axis of size {size}, which has no known limit")
+        for condition in sizes.assumptions(size):
+            if isinstance(condition, Expr) and not self.settle(condition):
+                raise self.refuse(f"it makes an axis of size {size} from negative factors")
+        # A padded axis must not be empty. A size that comes and goes, as -n % 4 does, may be.
+        if isinstance(size, Expr) and sizes.rises(size):
+            is_filled = sizes.apply("ge", size, 1)
+            if is_filled is not True and not self.settle(is_filled):
+                return 0
+        return size

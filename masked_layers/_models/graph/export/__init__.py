@@ -1,0 +1,1 @@
+"""One graph as a module that compiles and exports."""

@@ -1,0 +1,108 @@
+"""From the trace of one sample to a program for a padded batch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._core import tracing
+from .program import Data, Program
+from .rules import rule_for
+from .rules.pointwise import draws
+from .sizes import Expr
+from .trace import RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
+from .values import Batch, Call, Value
+
+
+class Variant(NamedTuple):
+    is_full: bool = False  # whether no sample has padding
+    is_portable: bool = False  # whether no call may read a value, or branch on a size
+    packs: str | None = None  # "rows", or "samples" to run the other steps on each sample too
+
+
+def _by_vmap(op: tracing.Operator, arguments: dict[str, Any], axes: dict[str, Any]) -> Any:
+    def run(tensors: dict[str, Any]) -> Any:
+        args, kwargs = tracing.unbound(op, arguments | tensors)
+        return op(*args, **kwargs)
+
+    return torch.vmap(run)({name: arguments[name] for name in axes})
+
+
+def _on_fixed_sizes(call: Call, *_: Any) -> list[Value]:
+    """torch can batch any operator that meets no padded axis."""
+    names = [
+        name
+        for name, own in call.arguments.items()
+        if any(isinstance(x, Value) for x in leaves([own]))
+    ]
+    given = map_arguments(lambda x: x.batched() if isinstance(x, Value) else x, call.arguments)
+    return call.give(call.batch.call(_by_vmap, call.op, given, dict.fromkeys(names, 0)), True, True)
+
+
+class Lowering:
+    def __init__(self, trace: Trace, variant: Variant) -> None:
+        self.trace, self.values = trace, dict[Slot, Value]()
+        self.batch = batch = Batch(Program(), variant.is_full, variant.is_portable)
+        held, inputs, lengths, widths = map(
+            batch.program.argument, ("held", "inputs", "lengths", "widths")
+        )
+        batch.count, served = map(batch.program.argument, ("count", "served"))
+        on_host = batch.program.argument("lengths_on_host")
+        batch.served, batch.device = served if variant.is_portable else None, inputs[0].device
+        batch.home = trace.inputs[0].device
+        for number, symbol in enumerate(trace.lengths):
+            batch.lengths[symbol], batch.widths[symbol] = lengths[number], widths[number]
+            batch.host_lengths[symbol] = on_host[number]
+        for number, slot in enumerate(trace.held()):
+            self.values[slot] = Value(batch, slot, held[number], False)
+        for number, slot in enumerate(trace.inputs):
+            x = Value(batch, slot, inputs[number], number not in trace.shared, is_tame=False)
+            self.values[slot] = self.entered(x)
+
+    def entered(self, x: Value) -> Value:
+        return x.filled(0)
+
+    def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
+        call, given = Call(self.batch, step, arguments), list(leaves(arguments.values()))
+        is_random = torch.Tag.nondeterministic_seeded in step.op.tags and draws(step)
+        if not is_random and not any(
+            isinstance(x, Expr) or (isinstance(x, Value) and (x.is_batched or x.slot.ragged()))
+            for x in given
+        ):
+            self.batch.results += [y := call.run()] * (step in self.trace.effects)
+            return call.give(y, False, True)
+        rule = rule_for(step.op) if step.has_rule else None
+        return (rule.batch if rule else _on_fixed_sizes)(call, *arguments.values())
+
+    def _operand(self, value: Any, step: Step) -> Any:
+        if not isinstance(value, Slot):
+            return value
+        x = self.values[value]
+        return x.detached() if value.needs_grad and not step.has_grad else x
+
+    def output(self, x: Value) -> tuple[Data, Data]:
+        """With zeros in the padding, and without the first axis of a batch of one."""
+        batch = self.batch
+        y, mask = x.filled(0).batched(), batch.mask(x.shape)
+        if mask is None:
+            sizes = [batch.width(size) if isinstance(size, Expr) else 1 for size in x.shape]
+            mask = batch.program.draw(
+                torch.ones, [batch.count, *sizes], dtype=torch.bool, device=batch.device
+            )
+        if not x.is_batched or x.slot.source < Source.SAMPLE:
+            y = y.clone()  # or it could be a parameter itself
+        return (y.squeeze(1), mask.squeeze(1)) if x.shape[:1] == (1,) else (y, mask)
+
+    def program(self) -> Callable[..., Any]:
+        """It returns the outputs, and their masks."""
+        for step in self.trace.steps:
+            arguments = map_arguments(partial(self._operand, step=step), step.arguments)
+            try:
+                self.values.update(zip(step.results, self.run(step, arguments), strict=True))
+            except (ArithmeticError, TypeError, ValueError, LookupError, AttributeError) as error:
+                reason = f"the rule for {step.op} does not cover these arguments ({error!r})"
+                raise RefusalError(reason, step.line) from error
+        pairs = [self.output(self.values[slot]) for slot in self.trace.outputs]
+        results = [[y for y, _ in pairs], [mask for _, mask in pairs], self.batch.results]
+        return self.batch.program.finish(results)

@@ -1,0 +1,1 @@
+"""Programs that spend no arithmetic on the padding, and whether one pays."""

@@ -1,0 +1,81 @@
+"""Whether packing pays for a batch, from the work that a graph does at each length."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...._core.tracing import name_of
+from ...._functional.costs import Costs, costs_on
+from ...shared.loop import Lengths
+from ..sizes import evaluate
+from ..trace import Step, Trace
+from .lowering import skips
+from .rowwise import is_rowwise, needs_the_batch
+
+_VIEWS = {"reshape", "permute", "expand", "slice", "select", "detach"}
+
+
+def _work(step: Step, costs: Costs) -> Any:
+    """For one sample, in multiply-adds."""
+    name, operands, entries = name_of(step.op), step.operands(), math.prod(step.results[0].shape)
+    each: Any = 0
+    if name in ("linear", "matmul"):
+        each = operands[0].shape[-1]
+    elif name == "convolution":
+        each = math.prod(operands[1].shape[1:])
+    elif name == "scaled_dot_product_attention":
+        each = 3 * operands[1].shape[2]
+    return 0 if name in _VIEWS else entries * (each + int(costs.move))
+
+
+class Estimate:
+    def __init__(self, trace: Trace) -> None:
+        self._costs = costs = costs_on(trace.inputs[0].device)
+        steps = [step for step in trace.steps if skips(step)]
+        others = [step for step in steps if not is_rowwise(step)]
+        single = [step for step in others if not needs_the_batch(step)]
+        # On packed rows, on single samples, and in moving to the padded form and back.
+        self._sums = [
+            sum(_work(step, costs) for step in steps if step not in others),
+            sum(_work(step, costs) for step in single),
+            sum(
+                math.prod(x.shape) * int(costs.move)
+                for step in others
+                for x in (*step.operands(), *step.results)
+                if x.ragged()
+            ),
+        ]
+        weights = sum(
+            math.prod(x.example) for step in single for x in step.operands() if x.is_fixed()
+        )
+        self._calls, self._for_each = (
+            len(others),
+            len(single) * costs.call / 2 + weights * costs.move,
+        )
+        self._symbols = list(trace.lengths)
+        self._at = functools.lru_cache(4096)(self._evaluate)
+
+    def _evaluate(self, lengths: Lengths) -> list[int]:
+        given = dict(zip(self._symbols, lengths, strict=True))
+        return [evaluate(total, given) for total in self._sums]
+
+    def cheapest(self, each: Sequence[Lengths], widths: Lengths) -> str | None:
+        """ "rows", "samples", or None for the padded batch as it is."""
+        call, count = self._costs.call, len(each)
+        rows, single, moves = (count * total for total in self._at(widths))
+        if rows + single < 4 * call:
+            return None
+        own_rows, own_single, own_moves = map(sum, zip(*map(self._at, each), strict=True))
+        options = {
+            None: rows + single + moves / 2,  # it fills the padding
+            "rows": own_rows + single + 1.5 * moves + (4 + 4 * self._calls) * call,
+            "samples": own_rows
+            + own_single
+            + own_moves / 4
+            + count * self._for_each
+            + (4 + self._calls) * call,
+        }
+        if self._costs.most_groups is not None and count > self._costs.most_groups:
+            del options["samples"]
+        return min(options, key=options.__getitem__)

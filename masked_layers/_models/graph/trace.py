@@ -1,0 +1,123 @@
+"""What a capture leaves: the ATen calls of one sample, with sizes as expressions in its lengths."""
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.tracing import Operator
+from .sizes import Expr, Size, evaluate
+
+
+class RefusalError(Exception):
+    """Why a model has no graph."""
+
+    def __init__(self, reason: str, line: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.line = reason, line
+
+    def __str__(self) -> str:
+        return f"{self.reason}, at {self.line}" if self.line else self.reason
+
+
+class Source(enum.IntEnum):
+    """The most that a tensor's values depend on."""
+
+    CONSTANT = enum.auto()
+    MODEL = enum.auto()
+    LENGTHS = enum.auto()
+    SAMPLE = enum.auto()  # its values, or chance
+
+
+@dataclass(eq=False)
+class Slot:
+    """One tensor of the sample. It never changes."""
+
+    shape: tuple[Size, ...]
+    example: tuple[int, ...]  # its shape at the lengths of the capture
+    dtype: torch.dtype
+    device: torch.device
+    source: Source
+    needs_grad: bool = False
+    formula: Any = None  # each entry as an expression in its indices, if that is known
+    is_uniform_draw: bool = False  # from [0, 1)
+    tensor: Tensor | None = None  # a parameter, a buffer or a constant
+
+    def ragged(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.shape) if isinstance(size, Expr)]
+
+    def is_fixed(self) -> bool:
+        """Whether it is the same for every sample."""
+        return self.source <= Source.MODEL
+
+
+@dataclass(eq=False)
+class Step:
+    op: Operator
+    arguments: dict[str, Any]  # with slots for tensors, and expressions for sizes
+    results: list[Slot]
+    has_grad: bool
+    line: str
+    has_rule: bool = False  # or else none of its sizes depends on the lengths
+
+    def operands(self) -> list[Slot]:
+        return [leaf for leaf in leaves(self.arguments.values()) if isinstance(leaf, Slot)]
+
+
+@dataclass
+class Trace:
+    lengths: dict[Expr, int]  # each symbol, and its value in the capture
+    has_grad: bool
+    inputs: list[Slot] = field(default_factory=list)
+    empty: tuple[bool, ...] = ()  # which lengths were 0, and so have no symbol
+    shared: set[int] = field(default_factory=set)  # the inputs that have no batch axis
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[Slot] = field(default_factory=list)
+    effects: list[Step] = field(default_factory=list)  # batch norm's, on its buffers
+    guards: dict[Expr, str] = field(default_factory=dict)  # conditions, and the model's line
+    # The globals of the code that has called int() or float() on a size, by their id.
+    converting: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+    def failed_guard(self, lengths: tuple[int, ...]) -> Expr | None:
+        """They are in order, so that none divides by a size that an earlier one rules out."""
+        given = dict(zip(self.lengths, lengths, strict=True))
+        for guard in self.guards:
+            try:
+                if not evaluate(guard, given):
+                    return guard
+            except (ArithmeticError, ValueError):
+                return guard
+        return None
+
+    def prune(self) -> None:
+        """Drop the steps that reach no output."""
+        needed, kept = set(self.outputs), []
+        for step in reversed(self.steps):
+            if step in self.effects or needed.intersection(step.results):
+                needed.update(step.operands())
+                kept.append(step)
+        self.steps = kept[::-1]
+
+    def held(self) -> list[Slot]:
+        """The parameters, buffers and constants."""
+        used = [*(slot for step in self.steps for slot in step.operands()), *self.outputs]
+        return list(dict.fromkeys(slot for slot in used if slot.tensor is not None))
+
+
+def leaves(values: Any) -> Iterator[Any]:
+    """Of an operator's arguments or results, which nest one list deep."""
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from value
+        else:
+            yield value
+
+
+def map_arguments(function: Callable[[Any], Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: [*map(function, value)] if isinstance(value, (list, tuple)) else function(value)
+        for name, value in arguments.items()
+    }

@@ -1,0 +1,89 @@
+"""Saying what is padded: `masks` maps each mask's name to the inputs and axes that it covers."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+from ..._core.checks import check_choice
+
+MaskMeans = Literal["included", "padding", "lengths", "fractions"]
+Masks = Mapping[str, Mapping[str, int | Sequence[int]]]
+Declaration = dict[str, dict[str, tuple[int, ...]]]
+
+_FORM = 'such as {"mask": {"x": 1}} for a mask over axis 1 of the argument x'
+
+
+def parse(masks: Masks, means: MaskMeans, forward: Callable[..., Any] | None) -> Declaration:
+    """Check the form of `masks`, and its names against the arguments of `forward`."""
+    check_choice("mask_means", means, get_args(MaskMeans))
+    if not isinstance(masks, Mapping) or not masks:
+        raise TypeError(
+            f"masks must map each mask's name to the inputs that it covers, {_FORM}, got "
+            f"{type(masks).__name__} {masks!r:.40}. The mask itself goes to the call."
+        )
+    declared: Declaration = {}
+    for mask, covered in masks.items():
+        if not (_is_name(mask) and isinstance(covered, Mapping) and covered):
+            raise TypeError(
+                f"masks must map a mask's name to inputs and their padded axes, {_FORM}, got "
+                f"{mask!r}: {covered!r:.60}."
+            )
+        declared[mask] = {name: _axes(mask, name, axes) for name, axes in covered.items()}
+    known = None if forward is None else Arguments(forward, declared).known
+    for mask, covered in declared.items():
+        for name in covered:
+            if name in declared:
+                raise ValueError(f"masks names {name!r} as a mask, so {mask!r} cannot cover it.")
+            if known is not None and name not in known:
+                raise ValueError(
+                    f"masks says that {mask!r} covers {name!r}, which is no argument of the "
+                    f"model. Its arguments are {known}."
+                )
+    return declared
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier()
+
+
+def _axes(mask: str, name: str, given: int | Sequence[int]) -> tuple[int, ...]:
+    axes = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    if not (_is_name(name) and axes and all(type(axis) is int for axis in axes)):
+        raise TypeError(
+            f"masks[{mask!r}] must map an argument's name to an axis or a tuple of axes, got "
+            f"{name!r}: {given!r:.40}."
+        )
+    return axes
+
+
+class Arguments:
+    """Names the values of a call, and makes the call again with other values."""
+
+    def __init__(self, forward: Callable[..., Any], masks: Sequence[str] | Declaration) -> None:
+        parameters = list(inspect.signature(forward).parameters.values())
+        kinds = {parameter.kind for parameter in parameters}
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.named = self.positional + [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+        self.added = [mask for mask in masks if mask not in self.named]
+        self.has_keywords = inspect.Parameter.VAR_KEYWORD in kinds
+        self.known = None if self.has_keywords else self.named
+        self._takes_more = inspect.Parameter.VAR_POSITIONAL in kinds
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The positional values come first. Added masks may follow the model's own."""
+        names = self.positional
+        if len(args) > len(names):
+            more = [f"argument_{number}" for number in range(len(names), len(args))]
+            names = names + (more if self._takes_more else self.added)
+        given = dict(zip(names, args, strict=False))
+        if len(given) < len(args):
+            raise TypeError(f"The model takes {names} by position, got {len(args)} values.")
+        if twice := given.keys() & kwargs:
+            raise TypeError(f"The model got several values for {sorted(twice)}.")
+        return given | dict(kwargs)
+
+
+def call_with(forward: Callable[..., Any], values: Mapping[str, Any], positional: int) -> Any:
+    names = list(values)
+    args = [values[name] for name in names[:positional]]
+    return forward(*args, **{name: values[name] for name in names[positional:]})

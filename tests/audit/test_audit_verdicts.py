@@ -1,0 +1,53 @@
+"""The audit's verdict, blame and advice, against a plain comparison of batched and alone."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import masked_layers as ml
+
+from ..architectures import ARCHITECTURES
+from ..zoo import SMALL_MODELS, WIDTH, leaks_by_comparison
+
+PASSES = "the model then passes"
+
+
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_small_models(name):
+    build, at_fault = SMALL_MODELS[name]
+    model, mask = build().eval(), ml.lengths_to_mask([40, 21, 13])
+    inputs = {"x": ml.fill_padding(torch.randn(3, 40, WIDTH), mask), "mask": mask}
+
+    def leaks():
+        return leaks_by_comparison(model, *inputs.values(), list(model.parameters()))
+
+    report = ml.audit_padding(model, inputs, "mask")
+    assert (report.ok, report.skipped) == (not leaks(), [])
+    assert [leak.module for leak in report.leaks] == [at_fault] * (at_fault is not None)
+    if PASSES in str(report):
+        eval(str(report).splitlines()[-1], {"mask_model": ml.mask_model, "model": model})
+        assert not leaks()
+        assert ml.audit_padding(model, inputs, "mask").ok
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:transformers", "ignore::UserWarning:torch")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.slow(cases=2)
+def test_transformers_architectures(name):
+    case = ARCHITECTURES[name]
+    model, (x, mask) = case.build(), case.batch()
+    report = ml.audit_padding(model, case.inputs(x, mask), "attention_mask")
+    assert (report.ok, report.skipped) == (not leaks_by_comparison(case.runner(model), x, mask), [])
+    assert (report.leaks[0].module if report.leaks else None) == case.at_fault
+    # With batch norm in training a model cannot run apart, and this one counts from the length.
+    alone = {"parakeet": ["encode_positions"]}.get(name, [])
+    options = f", alone={alone}" if alone else ""
+    assert report.ok or str(report).endswith(f"\nmask_model(model, 'attention_mask'{options})")
+    alone = ["layers.0.mixer", "layers.1.mixer"] if name == "mamba" else alone  # it returns a cache
+    ml.mask_model(model, "attention_mask", alone=alone, if_unsure="raise")
+    keeps_a_table = name == "conformer_rotary"  # in an attribute, for the latest length
+    with (
+        pytest.warns(UserWarning, match="changes to attributes") if keeps_a_table else nullcontext()
+    ):
+        assert not leaks_by_comparison(case.runner(model), x, mask)

@@ -1,0 +1,203 @@
+"""The module that masked_vmap's `capture` returns: eager, compiled, exported and in ONNX."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+from torch.utils import _pytree as pytree
+
+import masked_layers as ml
+
+from ...architectures import ARCHITECTURES
+from ...one_by_one import assert_matches, packing, pad
+from ...programs import IDIOMS, model_of
+
+X = {"mask": {"x": 1}}
+
+
+class Speech(nn.Module):
+    def __init__(self, rnn=nn.LSTM):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(1, 8, 10, 5), nn.GroupNorm(2, 8)
+        self.rnn = rnn(8, 6, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return self.rnn(F.max_pool1d(self.norm(self.conv(x[:, None])).relu(), 2).mT)
+
+
+def clips(*lengths):
+    return [torch.randn(1, n) for n in lengths]
+
+
+def captured(model, samples, masks=X):
+    given = pad(samples, [1])
+    return ml.masked_vmap(model, masks).capture(*given), given
+
+
+def check(run, model, samples, side="right", **options):
+    wanted = [model(x) if x.numel() else None for x in samples]
+    assert_matches(run(*pad(samples, [1], side)), wanted, **{"rtol": 1e-4, "atol": 1e-5} | options)
+
+
+def exported(graph, given):
+    return torch.export.export(graph, given, dynamic_shapes=[{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2)
+
+
+def in_onnxruntime(program):
+    import onnxruntime
+
+    model = torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(model)
+
+    def run(*given):
+        feed = {
+            own.name: x.detach().numpy() for own, x in zip(session.get_inputs(), given, strict=True)
+        }
+        outputs = [torch.from_numpy(y) for y in session.run(None, feed)]
+        return pytree.tree_unflatten(outputs, program.call_spec.out_spec)
+
+    return run
+
+
+def test_a_speech_model_is_right_in_export_and_onnxruntime_at_other_lengths():
+    model = Speech().eval()
+    graph, given = captured(model, clips(900, 610, 433))
+    assert (graph.shortest, graph.longest) == ({"mask": 15}, {"mask": None})
+    program = exported(graph, given)
+    for run in (graph, program.module(), session := in_onnxruntime(program)):
+        check(run, model, clips(1501, 700, 1111, 302))
+        check(run, model, clips(15, 0, 46), "left")
+        check(run, model, clips(77, 23), "both")
+    x, mask = pad(clips(40, 14, 30), [1])
+    mask[2, 7] = False
+    (y, _), (y_mask, _) = session(x, mask)
+    assert (
+        y.isnan().flatten(1).all(1).tolist()
+        == (~y_mask.flatten(1).any(1)).tolist()
+        == [False, True, True]
+    )
+    with pytest.raises(ValueError, match="Sample 1 has a hole, or a length.*shortest"):
+        graph(x, mask)
+
+
+@pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.slow(cases=1)
+def test_it_compiles_whole_and_once_and_trains(rnn):
+    model, graphs = Speech(rnn), []
+    graph, _ = captured(model, clips(90, 61, 43))
+
+    def backend(module, inputs):
+        graphs.append(module)
+        return module
+
+    compiled = torch.compile(graph, fullgraph=True, dynamic=True, backend=backend)
+    for samples in (clips(150, 71, 0), clips(64, 33, 21, 15, 50)):
+        check(compiled, model, samples, "left", sources=[*model.parameters()], atol=1e-4)
+    assert len(graphs) == 1
+
+
+def test_compiling_the_batched_model_itself_compiles_its_graph():
+    model, calls = nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)), []
+
+    def backend(module, inputs):
+        calls.extend(str(node.target) for node in module.graph.nodes)
+        return module
+
+    compiled = torch.compile(ml.masked_vmap(model, {"mask": {"input": 1}}), backend=backend)
+    with packing("rows"):
+        check(compiled, model, [torch.randn(1, n, 4) for n in (5, 4)])
+    assert not calls
+    check(compiled, model, [torch.randn(1, n, 4) for n in (5, 3)])
+    assert any("softmax" in call for call in calls)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(compiled, model, [torch.randn(1, n, 4) for n in (2, 5)])
+
+
+@pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])
+def test_it_reads_no_value_on_the_meta_device(rnn):
+    graph, given = captured(Speech(rnn), clips(90, 61))
+    wanted = graph(*given)
+    found = graph.to("meta")(*[x.to("meta") for x in given])
+    assert pytree.tree_map(lambda x: (x.shape, x.is_meta), found) == pytree.tree_map(
+        lambda x: (x.shape, True), wanted
+    )
+
+
+SEVERAL = ("[n % 3]", "if n >", "min(n,")
+
+
+def own_samples(*lengths, dtype=torch.float64):
+    return [torch.randn(1, n, 4, dtype=dtype) for n in lengths]
+
+
+@pytest.mark.parametrize(
+    "idiom", [own for own in IDIOMS if not any(part in own for part in SEVERAL)]
+)
+@pytest.mark.parametrize("form", ["eager", "export", "onnx"])
+@pytest.mark.slow(cases=6)
+def test_each_idiom_is_captured_for_all_lengths(idiom, form):
+    if form == "onnx" and "cummax" in idiom:
+        pytest.skip("torch cannot write cummax in ONNX")
+    dtype = torch.float32 if form == "onnx" else torch.float64
+    model = model_of([idiom]).to(dtype)
+    run, given = captured(model, own_samples(12, 9, 7, dtype=dtype))
+    assert run.shortest["mask"] <= 4
+    if form != "eager":
+        program = exported(run, given)
+        run = program.module() if form == "export" else in_onnxruntime(program)
+    for lengths in [(21, 4, 0, 14), (10, 18), (15, 16, 5), (8, 8)]:
+        check(run, model, own_samples(*lengths, dtype=dtype), "both")
+
+
+def test_a_transformer_states_its_longest_length_and_takes_keywords():
+    own = ARCHITECTURES["bert"]
+    model, (x, mask) = own.build(), own.batch()
+    batched = ml.masked_vmap(model, {"attention_mask": {"input_ids": 1}})
+    graph = batched.capture(**own.inputs(x, mask), output_hidden_states=True)
+    assert graph.longest == {"attention_mask": 512}
+    samples = [own.make(1, n) for n in (30, 2, 11)]
+    x, mask = pad(samples, [1], "left")
+    wanted = [model(ids, output_hidden_states=True) for ids in samples]
+    assert_matches(graph(x, mask.long(), output_hidden_states=True), wanted, rtol=1e-4, atol=1e-5)
+    with pytest.raises(ValueError, match="captured with output_hidden_states=True"):
+        graph(x, mask.long(), output_hidden_states=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "guard"),
+    [
+        (lambda x: x if x.shape[1] % 2 else -x, "mask_length // 2"),
+        (lambda x: x if x.shape[1] > 5 else -x, "mask_length >= 6"),
+        (lambda x: x if x.shape[1] < 5000 else -x, "4999 >= mask_length"),
+    ],
+)
+def test_a_branch_on_the_length_is_an_error_that_names_the_guard(model, guard):
+    with pytest.raises(RuntimeError, match=f"only where.*{guard}.*test_vmap_capture.py"):
+        captured(model, clips(9, 7))
+
+
+def test_it_shares_the_parameters_and_can_be_copied_and_stored():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Softmax(1)).double().eval()
+    graph, given = captured(model, own_samples(5, 3), {"mask": {"input": 1}})
+    model[0].weight = nn.Parameter(torch.randn(4, 4).double())
+    check(graph, model, own_samples(7, 2))
+    torch.save(graph, stored := io.BytesIO())
+    for twin in (
+        copy.deepcopy(graph),
+        torch.load(io.BytesIO(stored.getvalue()), weights_only=False),
+    ):
+        assert next(twin.parameters()) is not model[0].weight
+        check(twin, model, own_samples(7, 2))
+    with pytest.raises(RuntimeError, match="Capture it again"):
+        graph.train()(*given)
+
+
+def test_export_of_the_batched_model_points_to_capture():
+    with pytest.raises(RuntimeError, match="its method capture"):
+        torch.export.export(
+            ml.masked_vmap(nn.Softmax(1), {"mask": {"input": 1}}), pad(clips(5, 3), [1])
+        )
