@@ -28,7 +28,7 @@ from ._losses.elementwise import (
     masked_mse_loss,
 )
 from ._losses.tally import Tally, average_loss
-from ._models.in_place import mask_model
+from ._models.in_place import explain_masking, mask_model, unmask_model
 from ._models.sequential.container import MaskedSequential
 from ._models.shared.sliding.placement import window_mask
 from ._models.vmap import masked_vmap
@@ -58,6 +58,7 @@ __all__ = [
     "audit_padding",
     "average_loss",
     "counted_windows",
+    "explain_masking",
     "fill_forward",
     "fill_padding",
     "lengths_to_mask",
@@ -100,6 +101,7 @@ __all__ = [
     "show_config",
     "structure",
     "tensor_utils",
+    "unmask_model",
     "unpad",
     "use_kernels",
     "window_mask",

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
-from masked_layers._models.graph import runner
+from masked_layers._models.graph import results
 from masked_layers._models.graph.packing import estimate
 
 from .alone import boxes
@@ -67,8 +67,15 @@ def assert_matches(result, wanted, sources=(), rtol=1e-7, atol=1e-8, is_clean=Tr
         grads = [
             torch.autograd.grad(side, sources, slopes, **options) for side in (found, expected)
         ]
-        if all(grad.isfinite().all() for grad in grads[1]):
-            assert_close(*grads, rtol=10 * rtol, atol=10 * atol)
+        assert_finite_ones_close(*grads, rtol=10 * rtol, atol=10 * atol)
+
+
+def assert_finite_ones_close(found, wanted, **options):
+    """Wherever the reference has a finite gradient."""
+    found, wanted = ([x.to_dense() for x in side] for side in (found, wanted))
+    kept = [grad.isfinite() for grad in wanted]
+    sides = [[x[own] for x, own in zip(side, kept, strict=True)] for side in (found, wanted)]
+    assert_close(*sides, **options)
 
 
 PACKINGS = [None, "rows", "samples"]
@@ -94,13 +101,13 @@ def routes():
         counts["looped"] += 1
         return stock(*args)
 
-    logger, handler, stock = logging.getLogger("masked_layers"), Counter(), runner.run_one
-    level, runner.run_one = logger.level, run_one
+    logger, handler, stock = logging.getLogger("masked_layers"), Counter(), results.run_one
+    level, results.run_one = logger.level, run_one
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         yield counts
     finally:
-        runner.run_one = stock
+        results.run_one = stock
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -11,11 +11,10 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_integers, check_non_negative
-from .._models.in_place import MaskedForward
-from .._models.shared.declaration import MaskMeans, Masks, parse
-from .._models.shared.inference import spelled
-from .._models.shared.state import State
+from .._models.forwards import MaskedForward
+from .._models.shared.declaration import MaskMeans, Masks, parse, spelled
 from .batch import Batch, PaddedAxes
+from .isolation import Isolation
 from .probes import run_probes
 from .remedy import Trials
 from .report import PaddingReport, merged
@@ -109,7 +108,7 @@ def audit_padding(
             f"segments must have the mask's shape {[*first.shape]}, got {[*ids.shape]}."
         )
     name = mask if isinstance(mask, str) else _free_keyword(model, inputs)
-    state, start = State(model, first.device), time.monotonic()
+    state, start = Isolation(model, first.device), time.monotonic()
     # A mask that the model does not take is only the audit's to read.
     with state.isolated(), _ignoring(model, [own for own in declared or () if own not in taken]):
         report = audit(found, "Auditing")

@@ -11,14 +11,9 @@ from .._core.checks import check_tensor
 from .._core.runtime import pytree
 from .._functional.masks import lengths_to_mask
 from .._models.shared import extents
+from .._models.shared.conventions import POSITIONS, belongs_elsewhere, counts_the_padding
 from .._models.shared.declaration import MaskMeans
-from .._models.shared.inference import (
-    POSITIONS,
-    belongs_elsewhere,
-    counts_the_padding,
-    first_axes,
-    is_a_mask,
-)
+from .._models.shared.one_name import first_axes
 from .region import Region
 from .trace import Key
 
@@ -109,7 +104,7 @@ class Batch:
                     leaf.axes = []
                     self.passed_over.append(name)
                 leaf.container, leaf.without_padding = container, self._without_padding(leaf.tensor)
-                if name not in (*fixed, *mask_name) and not is_a_mask(name):
+                if name not in (*fixed, *mask_name) and not name.endswith("mask"):
                     leaf.fillers = self._find_fillers(leaf)
             self._leaves.append(leaf)
 

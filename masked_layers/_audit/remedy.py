@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .._models.in_place import mask_model
-from .._models.shared.declaration import MaskMeans
-from .._models.shared.inference import spelled
-from .._models.shared.state import State
+from .._models.shared.declaration import MaskMeans, spelled
+from .isolation import Isolation
 from .report import PaddingReport
 
 Alone = list[str] | Literal[True]
@@ -21,7 +20,7 @@ _SECONDS, _AUDITS = 10, 5
 
 @dataclass
 class Trials:
-    state: State
+    state: Isolation
     before: PaddingReport
     audit: Callable[[], PaddingReport]
     ways: list[Any]  # to say what is padded: a name, and a declaration if that is ambiguous

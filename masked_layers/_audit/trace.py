@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from .._core.runtime import pytree
 from .._models.eager.tracker import watched_by
 from .._models.sequential.container import masked_by_rule
-from .._models.shared.state import State
+from .._models.shared.rehearsal import is_rehearsing
+from .isolation import Isolation
 
 
 def find_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
@@ -95,13 +96,13 @@ class Observer:
         """A call has returned."""
 
 
-def trace(state: State, inputs: Mapping[str, Any], observer: Observer) -> Call:
+def trace(state: Isolation, inputs: Mapping[str, Any], observer: Observer) -> Call:
     """Run `model(**inputs)` on scratch state and copies of the inputs."""
     numbers: Counter[str] = Counter()
     model, running = state.model, observer.running
 
     def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not observer.is_paused:
+        if not (observer.is_paused or is_rehearsing()):
             call = Call(path, module, numbers[path])
             numbers[path] += 1
             running[-1].children.append(call)
@@ -110,7 +111,7 @@ def trace(state: State, inputs: Mapping[str, Any], observer: Observer) -> Call:
                 observer.enter(call, find_tensors((args, kwargs)))
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
-        if not observer.is_paused:
+        if not (observer.is_paused or is_rehearsing()):
             while running[-1].module is not module:  # the model caught a child's exception
                 running.pop()
             with watched_by(None):

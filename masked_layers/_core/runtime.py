@@ -25,6 +25,8 @@ FREED = (
 )
 
 pytree = _pytree
+MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 BatchNorm = nn.modules.batchnorm._BatchNorm
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 load_own_state = nn.Module._load_from_state_dict
@@ -114,6 +116,17 @@ def is_certain(condition: bool) -> bool:
     return not torch.jit.is_tracing() and statically_known_true(condition)
 
 
+def example_size(size: Any) -> int:
+    """What a size is in the example that is being traced. Asking does not fix it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else int(size)
+
+
+def at_trace_time(function: Callable[..., Any]) -> Any:
+    """As `torch.compiler.assume_constant_result`, which takes a second to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the values, at the price of a wait on an accelerator."""
     return is_eager() and type(tensor) in PLAIN_TYPES and not tensor.is_meta
@@ -189,10 +202,20 @@ def are_saves_hooked() -> bool:
         return True
 
 
-def structure_of(module: nn.Module) -> tuple[Any, ...]:
-    """It changes if a forward sets the module up, as a lazy one does."""
-    tables = module._parameters, module._modules, module._forward_hooks, module._forward_pre_hooks
-    return type(module), *map(len, tables)  # type: ignore[arg-type]
+def without_save_hooks() -> AbstractContextManager[Any]:
+    """For work that gradient checkpointing must not count, since it will not be repeated."""
+    if not are_saves_hooked():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+
+
+def derived_attributes(module: nn.Module) -> set[str]:
+    """Those that torch makes anew of the parameters for each call, as a weight norm's hook does."""
+    names = {"_flat_weights", "_flat_weight_refs"} if isinstance(module, nn.RNNBase) else set()
+    for hook in vars(module).get("_forward_pre_hooks", {}).values():
+        if type(hook).__module__.startswith("torch.nn.utils."):
+            names.add(getattr(hook, "name", None) or getattr(hook, "_tensor_name", ""))
+    return names
 
 
 def version_of(tensor: Tensor) -> int:
@@ -205,19 +228,29 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def forward_hooks_of(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def has_users_hooks(module: nn.Module) -> bool:
+    """Forward hooks other than the frameworks' own, such as a weight norm's."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    homes = [getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks]
+    return not all(home.startswith(("torch.", "transformers.", "peft.")) for home in homes)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Those for all modules included."""
+    shared = nn.modules.module
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Of any kind, those for all modules included."""
     shared = nn.modules.module
-    return has_forward_hooks(module) or bool(
-        module._backward_hooks
-        or module._backward_pre_hooks
-        or shared._global_forward_hooks
-        or shared._global_forward_pre_hooks
-    )
+    has_shared = bool(shared._global_forward_hooks or shared._global_forward_pre_hooks)
+    return has_shared or has_forward_hooks(module) or has_backward_hooks(module)
 
 
 def with_the_same_tensors(module: nn.Module) -> nn.Module:
@@ -246,46 +279,71 @@ def without_transforms(tensor: Tensor) -> Tensor:
     return tensor
 
 
+class _Interceptors(threading.local):
+    """Each is None, unless this thread has asked for it."""
+
+    wrap: Any = None
+    call_script: Any = None
+    around: Any = None
+
+
+_own = _Interceptors()
 _patching = threading.Lock()
 _patches: list[ExitStack] = []  # one for each thread that is inside, and only the first has any
 
 
 @contextmanager
-def intercepting(
-    wrap: Callable[[Any, Sequence[Any]], Any], call_script: Callable[[Any, Any, Any], Any]
-) -> Iterator[None]:
-    """Within it, gradient checkpointing keeps `wrap(function, args)` to call again in backward,
-    and a TorchScript function runs through `call_script(function, args, kwargs)`.
-
-    torch has no hook for either, so this replaces the names that it looks up at each call.
-    """
+def _patched(**interceptors: Any) -> Iterator[None]:
+    """torch has no hook for these, so this replaces the names that it looks up at each call."""
     with _patching:
         undo = ExitStack()
         if not _patches:
-            for name, new in _checkpoint_stand_ins(wrap).items():
+            for name, new in _checkpoint_stand_ins().items():
                 undo.callback(setattr, checkpoint, name, getattr(checkpoint, name))
                 setattr(checkpoint, name, new)
             script: Any = torch.jit.ScriptFunction
             undo.callback(setattr, script, "__call__", vars(script)["__call__"])
-            script.__call__ = _script_stand_in(script.__call__, call_script)
+            script.__call__ = _script_stand_in(script.__call__)
         _patches.append(undo)
+    before = dict(vars(_own))
+    vars(_own).update({"wrap": None, "call_script": None, "around": None} | interceptors)
     try:
         yield
     finally:
+        vars(_own).clear()
+        vars(_own).update(before)
         with _patching:
             _patches.pop().close()
 
 
-def _script_stand_in(stock: Any, call_script: Callable[[Any, Any, Any], Any]) -> Any:
+def intercepting(
+    wrap: Callable[[Any, Sequence[Any]], Any], call_script: Callable[[Any, Any, Any], Any]
+) -> AbstractContextManager[None]:
+    """Within it, gradient checkpointing keeps `wrap(function, args)` to call again in backward,
+    and a TorchScript function runs through `call_script(function, args, kwargs)`.
+    """
+    return _patched(wrap=wrap, call_script=call_script)
+
+
+def checkpoints_by(
+    around: Callable[[Any], AbstractContextManager[Any]],
+) -> AbstractContextManager[None]:
+    """A checkpointed function then just runs, within `around(args if reentrant else None)`."""
+    return _patched(around=around)
+
+
+def _script_stand_in(stock: Any) -> Any:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if _own.call_script is None:
+            return stock(function, *args, **kwargs)
         bound: Any = partial(stock, function)
         bound.__name__ = function.name
-        return call_script(bound, args, kwargs)
+        return _own.call_script(bound, args, kwargs)
 
     return call
 
 
-def _checkpoint_stand_ins(wrap: Callable[[Any, Sequence[Any]], Any]) -> dict[str, Any]:
+def _checkpoint_stand_ins() -> dict[str, Any]:
     reentrant, steps = (
         checkpoint.CheckpointFunction,
         checkpoint._checkpoint_without_reentrant_generator,
@@ -296,9 +354,20 @@ def _checkpoint_stand_ins(wrap: Callable[[Any, Sequence[Any]], Any]) -> dict[str
     class Reentrant:
         @staticmethod
         def apply(function: Any, preserves_rng: bool, *args: Any) -> Any:
-            return reentrant.apply(wrap(function, args), preserves_rng, *args)
+            if _own.around is not None:
+                with _own.around(args):
+                    return function(*args)
+            function = function if _own.wrap is None else _own.wrap(function, args)
+            return reentrant.apply(function, preserves_rng, *args)
+
+    def no_steps() -> Iterator[None]:
+        with _own.around(None):
+            yield
 
     def other_steps(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return steps(wrap(function, args[options:]), *args, **kwargs)
+        if _own.around is not None:
+            return no_steps()
+        function = function if _own.wrap is None else _own.wrap(function, args[options:])
+        return steps(function, *args, **kwargs)
 
     return {"CheckpointFunction": Reentrant, "_checkpoint_without_reentrant_generator": other_steps}

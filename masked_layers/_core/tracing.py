@@ -1,8 +1,9 @@
 """torch's private names for recording a model's ATen calls. The rest are in `runtime.py`."""
 
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -58,6 +59,14 @@ def unbound(op: Operator, arguments: dict[str, Any]) -> tuple[list[Any], dict[st
 
 def written_by(op: Operator) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+@functools.cache
+def changed_by(op: Operator) -> list[str]:
+    """With the running statistics, which the schemas of batch norm do not declare as written."""
+    names = [argument.name for argument in op._schema.arguments]
+    is_norm = "running_mean" in names and "backward" not in name_of(op)
+    return ["running_mean", "running_var"] if is_norm else written_by(op)
 
 
 @functools.cache
@@ -127,19 +136,23 @@ def autocast_state(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 
-def global_hooks() -> list[dict[int, Any]]:
-    shared = torch.nn.modules.module
-    return [shared._global_forward_hooks, shared._global_forward_pre_hooks]
-
-
 @contextmanager
-def recording() -> Iterator[None]:
-    """A dispatch mode sees composite operators whole, and libraries take their paths for export."""
+def recording(libraries: Collection[str] | None) -> Iterator[None]:
+    """A dispatch mode sees composite operators whole, and `libraries` take their paths for export.
+
+    Those are names of packages, or None for all code.
+    """
+
+    def is_compiling() -> bool:
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        is_told = libraries is None or package in libraries
+        return (is_told and threading.get_ident() == thread) or before()
+
+    thread, before = threading.get_ident(), torch.compiler.is_compiling
     with ExitStack() as undo:
         undo.enter_context(torch._C._AutoDispatchBelowAutograd())
         views = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
         undo.enter_context(torch._C._ExcludeDispatchKeyGuard(views))
-        undo.callback(setattr, torch.compiler, "is_compiling", torch.compiler.is_compiling)
-        thread, before = threading.get_ident(), torch.compiler.is_compiling
-        torch.compiler.is_compiling = lambda: threading.get_ident() == thread or before()
+        undo.callback(setattr, torch.compiler, "is_compiling", before)
+        torch.compiler.is_compiling = is_compiling
         yield

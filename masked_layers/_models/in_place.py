@@ -1,24 +1,20 @@
 """Masking a model that the user did not write."""
 
-import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._core import runtime
 from .._core.checks import check_choice, check_flag
-from .eager.apart import Apart, module_apart
-from .eager.inputs import Masks
-from .eager.layout import UnsureError
-from .eager.passes import Pass
-from .eager.tracker import current, watched_by
-from .shared.declaration import Arguments, Declaration, MaskMeans, parse
+from .explanation import Explanation
+from .forwards import AloneForward, MaskedForward
+from .shared.declaration import MaskMeans, is_name, parse
 from .shared.declaration import Masks as Declared
 from .shared.settings import IfUnsure, Settings
+from .vmap import MaskedVmap
 
 Model = TypeVar("Model", bound=nn.Module)
 Alone = Literal[True, False] | str | type[nn.Module] | Iterable[str | type[nn.Module]]
@@ -30,18 +26,19 @@ def mask_model(
     *,
     mask_means: MaskMeans = "included",
     alone: Alone = (),
-    if_unsure: IfUnsure = "warn",
+    if_unsure: IfUnsure = "raise",
     skip_padding: bool = False,
 ) -> Model:
     """Make a model give each sample of a padded batch what it would give it alone, in place.
 
-    It follows the samples through every torch call of the forward pass, and masks those that would
-    read the padding. Where it cannot vouch for a call, it says so. Parameters, state dict and class
-    stay as they are, and without a mask the model runs as before.
+    The result is right, or the call raises. The model runs on the batch with each torch call
+    masked, as a captured graph, or on one sample at a time, and the first call of each kind is
+    checked against single samples. Parameters, state dict and class stay as they are, and without a
+    mask the model runs as before.
 
     Args:
-        model: Any module. It runs in eager mode when it is given a mask, which an accelerator
-            waits for once.
+        model: Any module. Its submodules that take the mask by its name are masked as well, when
+            they are called directly. An accelerator waits once for each mask to be read.
         mask: For each mask's argument name, the inputs that it covers and their padded axes, as in
             `{"mask": {"x": 1}}`. With one name only, the padded axes are those of the mask's
             lengths. A mask that `forward` does not take is added as a keyword.
@@ -51,9 +48,10 @@ def mask_model(
         alone: Submodules to run on each sample with its padding cut off, by name or class. True is
             the whole model. A loss that they return is the mean of the samples' own, and a batch
             norm within them takes each sample as a batch of its own.
-        if_unsure: "warn" once for each place, "raise" a `RuntimeError`, or "ignore".
-        skip_padding: Whether linear layers, attention and convolutions leave the padding out where
-            that saves time. Outputs at padded positions are then unspecified, but finite.
+        if_unsure: What a call does that no route is right for: "raise" a `RuntimeError`, or return
+            a result that may be wrong, with one warning ("warn") or with none ("ignore").
+        skip_padding: Whether to leave the padding out of the arithmetic, by a captured graph where
+            the model has one. Outputs at padded positions are then unspecified, but finite.
 
     Returns:
         The same model.
@@ -67,8 +65,9 @@ def mask_model(
         True
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    if not (isinstance(mask, Mapping) or (isinstance(mask, str) and mask.isidentifier())):
+        hint = " Pass its attribute model." if hasattr(model, "model") else ""
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.{hint}")
+    if not (isinstance(mask, Mapping) or is_name(mask)):
         raise TypeError(
             f"mask must be the name of an argument, or a declaration, got {type(mask).__name__} "
             f"{mask!r:.40}. The mask itself goes to the model's call."
@@ -90,23 +89,130 @@ def mask_model(
             )
     own = vars(model).get("forward")
     forward = MaskedForward(model, own.inner if isinstance(own, MaskedForward) else own)
-    forward.covered = None if isinstance(mask, str) else parse(mask, mask_means, forward.stock())
+    forward.covered = None if isinstance(mask, str) else parse(mask, mask_means, None)
     forward.name = mask if isinstance(mask, str) else next(iter(mask))
+    ways = [way for way in _ways_into(model, forward.names) if way not in chosen]
+    if not (ways or isinstance(mask, str)):
+        parse(mask, mask_means, forward.stock())
+    if not ways and type(model).forward is nn.Module.forward and own is None:
+        raise TypeError(
+            f"No call of {type(model).__name__} could be masked: it has no forward, and none of "
+            f"its submodules takes {forward.name}. Mask the modules that you call."
+        )
     if isinstance(own, MaskedForward) and (dropped := {*own.names} - {*forward.names}):
         warnings.warn(
             f"This call of mask_model replaces an earlier one, so {sorted(dropped)} no longer "
             'masks anything. For several masks, declare them in one call: {"mask": {"x": 1}, ...}.',
             stacklevel=2,
         )
-    for module in model.modules():
-        if isinstance(own := vars(module).get("forward"), AloneForward):
-            own.remove()
-        if module in chosen and module is not model:
-            module.forward = AloneForward(module)
+    _take_off(model, with_others=False)
     forward.mask_means, forward.is_alone = mask_means, model in chosen
     forward.settings = Settings(if_unsure, skip_padding)
+    for module in dict.fromkeys(chosen):
+        if module is not model:
+            module.forward = AloneForward(module)
+    for module in ways:
+        if not isinstance(inner := vars(module).get("forward"), MaskedForward):
+            module.forward = way = MaskedForward(module, inner)
+            vars(way).update(vars(forward), model=module, inner=inner, is_inner=True)
     model.forward = forward
     return model
+
+
+def _ways_into(
+    model: nn.Module, names: tuple[str, ...], is_taken: bool = False
+) -> Iterator[nn.Module]:
+    """The submodules that take a mask by its name.
+
+    Below one that does, the layers of a stack are left out. They get its mask in some other form,
+    and gradient checkpointing calls them again when their parent is not running.
+    """
+    is_taken = is_taken or _takes(model, names)
+    for child in model.children():
+        is_stack = isinstance(child, (nn.ModuleList, nn.Sequential))
+        if not (isinstance(child, torch.jit.ScriptModule) or (is_taken and is_stack)):
+            if _takes(child, names):
+                yield child
+            yield from _ways_into(child, names, is_taken)
+
+
+def _takes(module: nn.Module, names: tuple[str, ...]) -> bool:
+    """torch's layers mean something else by such names, and ours mask themselves."""
+    forward = type(module).forward
+    if (getattr(forward, "__module__", None) or "").startswith(("torch.", "masked_layers.")):
+        return False
+    return any(name in inspect.signature(forward).parameters for name in names)
+
+
+def _take_off(model: nn.Module, with_others: bool) -> None:
+    """`with_others` includes the submodules that were given to mask_model themselves."""
+    for module in model.modules():
+        while isinstance(own := vars(module).get("forward"), (AloneForward, MaskedForward)):
+            is_others = isinstance(own, MaskedForward) and not own.is_inner and module is not model
+            if is_others and not with_others:
+                break
+            del module.forward
+            if own.inner is not None:
+                module.forward = own.inner
+
+
+def _masked_forwards(model: Any) -> list[MaskedForward]:
+    """Also one that a trainer has wrapped since, as accelerate does for autocast."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
+    own = [inspect.unwrap(vars(module).get("forward")) for module in model.modules()]  # type: ignore[arg-type]
+    unbound = [inspect.unwrap(getattr(forward, "__func__", forward)) for forward in own]
+    return [forward for forward in unbound if isinstance(forward, MaskedForward)]
+
+
+def unmask_model(model: Model) -> Model:
+    """Undo `mask_model`, in place, for the model and all of its submodules.
+
+    Returns:
+        The same model. One that is not masked stays as it is.
+
+    Example:
+        >>> model = mask_model(torch.nn.Conv1d(1, 1, 3))
+        >>> "forward" in vars(unmask_model(model))
+        False
+    """
+    if any(
+        vars(own.model).get("forward") is not own
+        and not isinstance(vars(own.model).get("forward"), AloneForward)
+        for own in _masked_forwards(model)
+    ):
+        raise RuntimeError(
+            "Something has wrapped the model's forward since mask_model. Undo that first, as with "
+            "accelerator.unwrap_model(model, keep_fp32_wrapper=False)."
+        )
+    _take_off(model, with_others=True)
+    return model
+
+
+def explain_masking(model: nn.Module) -> Explanation:
+    """What a masked model or a `masked_vmap` did at its last call with a mask, and why.
+
+    Returns:
+        An object that prints well. Its `route` is "graph", "eager", "loop", "plain" for the model
+        as it is, or None before the first call. `reason` says why no faster route served, with the
+        model's line. `graphs` is their number, and `captured_after` the change that caused the
+        latest. `skipped` estimates the share of the padded batch's arithmetic that was left out.
+
+    Example:
+        >>> model = mask_model(torch.nn.Conv1d(1, 1, 3))
+        >>> y = model(torch.randn(2, 1, 9), mask=lengths_to_mask([9, 6]))
+        >>> explain_masking(model).route
+        'eager'
+    """
+    forwards = _masked_forwards(model)
+    found = [own.settings.explain for own in forwards]
+    found += [module.explain for module in model.modules() if isinstance(module, MaskedVmap)]
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} is not masked. Call mask_model on it, or pass the module that "
+            "masked_vmap has returned."
+        )
+    return next((explain() for explain in found if explain is not None), Explanation())
 
 
 def _choose(model: nn.Module, alone: Alone) -> list[nn.Module]:
@@ -129,148 +235,3 @@ def _choose(model: nn.Module, alone: Alone) -> list[nn.Module]:
             raise ValueError(f"{wanted!r} in alone is never called. Name its parent or its items.")
         chosen += found
     return chosen
-
-
-class AloneForward:
-    """Stands in for the `forward` of a submodule that runs alone. Pickles name this class."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.inner = module, vars(module).get("forward")
-
-    def remove(self) -> None:
-        del self.module.forward
-        if self.inner is not None:
-            self.module.forward = self.inner
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.inner or type(self.module).forward.__get__(self.module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (tracker := current()) is None:
-            return self.__wrapped__(*args, **kwargs)
-        with watched_by(None):
-            tracker.deferred.stop()
-            try:
-                apart = Apart(tracker, (args, kwargs))
-                if apart.rows and apart.lengths:
-                    tracker.has_mended = True
-                    return module_apart(
-                        self.module,
-                        lambda own, *_: self.__wrapped__(*own[0], **own[1]),
-                        apart,
-                        True,
-                    )
-            except UnsureError:  # the call that lost the layout has said so
-                pass
-        return self.__wrapped__(*args, **kwargs)
-
-
-class MaskedForward:
-    """Stands in for a model's `forward`. Pickles name this class."""
-
-    # For a pickle that was made before there were options.
-    mask_means: MaskMeans = "included"
-    is_alone = False
-    covered: Declaration | None = None
-    name = "mask"  # the first mask's
-
-    def __init__(self, model: nn.Module, inner: Callable[..., Any] | None) -> None:
-        self.model, self.inner, self.settings = model, inner, Settings()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"settings": Settings()} | state)
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self.covered or [self.name])
-
-    def stock(self) -> Callable[..., Any]:
-        return self.inner or type(self.model).forward.__get__(self.model)
-
-    @property
-    def __code__(self) -> Any:
-        """torch.export reads it, also for a model that is given no mask."""
-        return type(self.model).forward.__code__
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Trainers read it to choose the columns that they pass."""
-        signature, keyword = inspect.signature(self.stock()), inspect.Parameter.KEYWORD_ONLY
-        added = [inspect.Parameter(name, keyword, default=None) for name in self._arguments.added]
-        parameters = sorted([*signature.parameters.values(), *added], key=lambda p: p.kind)
-        return signature.replace(parameters=parameters)
-
-    @functools.cached_property
-    def _arguments(self) -> Arguments:
-        return Arguments(self.stock(), self.names)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_arguments"}
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            and len(args) < 2
-            and not any(n in kwargs for n in self.names)
-        ):
-            return self.stock()(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            _tell_uncompiled(self)
-        return self._call_with_mask(args, kwargs)
-
-    @runtime.uncompiled
-    def _call_with_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward, arguments, outer = self.stock(), self._arguments, current()
-        given = arguments.bind(args, kwargs)
-        # Under one name, a forward with **kwargs has always been given its mask.
-        is_passed_on = arguments.has_keywords and self.covered is None
-        left_out = [] if is_passed_on else arguments.added
-        positional = [name for name in list(given)[: len(args)] if name not in arguments.added]
-
-        def run(values: dict[str, Any]) -> Any:
-            named = {n: values[n] for n in given if n not in positional and n not in left_out}
-            return forward(*[values[name] for name in positional], **named)
-
-        found = [given[name] for name in self.names if given.get(name) is not None]
-        if found or any(name in given for name in arguments.added):
-            self.settings.has_seen_a_mask = True
-        elif not self.settings.has_seen_a_mask and outer is None:
-            self._tell_unmasked(given)
-        if not found or (outer is not None and outer.layout(found[0]).is_mask):
-            return run(given)
-        check_eager(self.model, found[0])
-        masks = Masks(self.names, self.mask_means, self.covered, tuple(arguments.named))
-        ordered = {name: given[name] for name in arguments.positional if name in given} | given
-        with watched_by(None):
-            if outer is not None:
-                outer.deferred.stop()
-            return Pass(self.model, run, ordered, masks, self.settings).result(self.is_alone)
-
-    def _tell_unmasked(self, given: dict[str, Any]) -> None:
-        first = next((x for x in given.values() if isinstance(x, Tensor) and x.ndim > 1), None)
-        if first is not None and runtime.is_eager() and len(first) > 1:
-            self.settings.tell(
-                "unmasked",
-                f"mask_model has no effect on {type(self.model).__name__} so far: it gets a batch "
-                f"with the arguments {list(given)}, but has never been given {self.name}. Check "
-                "that name, and that your tokenizer or processor returns the mask.",
-            )
-
-
-@runtime.uncompiled
-def _tell_uncompiled(forward: MaskedForward) -> None:
-    """To compile a model on padded batches, use masked_vmap."""
-    forward.settings.tell(
-        "compiled",
-        f"torch.compile leaves {type(forward.model).__name__} in eager mode while mask_model "
-        "follows its mask. To compile a model on padded batches, use masked_vmap.",
-    )
-
-
-def check_eager(model: nn.Module, mask: Any) -> None:
-    if not runtime.is_eager() or (isinstance(mask, Tensor) and mask.is_meta):
-        raise RuntimeError(
-            f"The mask inside {type(model).__name__} is followed in eager mode only, and not under "
-            "export, tracing or torch.func. For those, use masked_vmap(model, masks).capture(...)."
-        )

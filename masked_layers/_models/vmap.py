@@ -1,6 +1,8 @@
 """A model of one sample, as a module for padded batches."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,11 +10,16 @@ from torch import nn
 
 from .._core import runtime
 from .._core.checks import check_flag
-from .shared.declaration import Arguments, MaskMeans, Masks, parse
-from .shared.samples import Samples
+from .explanation import Explanation
+from .routes import Choice, choose, explainer
+from .shared import ranks
+from .shared.containers import closed, opened
+from .shared.declaration import Arguments, MaskMeans, Masks, names_in, parse
+from .shared.habits import has_batch_statistics
+from .shared.samples import Samples, Terms
 
 if TYPE_CHECKING:
-    from .graph.runner import Runner
+    from .graph.cache import Graphs
 
 
 def masked_vmap(
@@ -53,6 +60,15 @@ def masked_vmap(
     return MaskedVmap(model, masks, mask_means, fullgraph)
 
 
+@dataclass
+class _Prepared:
+    model: Any
+    arguments: Arguments
+    graphs: "Graphs"
+    warned: set[str] = field(default_factory=set)
+    explain: Callable[[], Explanation] | None = None
+
+
 class MaskedVmap(nn.Module):
     """Pickles name this class. They hold no graph."""
 
@@ -72,7 +88,7 @@ class MaskedVmap(nn.Module):
         if isinstance(owner := getattr(model, "__self__", None), nn.Module):
             self.owner = owner  # so that a method's parameters are this module's
         self.training = getattr(model if owner is None else owner, "training", True)
-        self._prepared: tuple[Any, Arguments, Runner] | None = None
+        self._prepared: _Prepared | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_prepared": None}
@@ -83,27 +99,77 @@ class MaskedVmap(nn.Module):
     def _forward(self) -> Callable[..., Any]:
         return self.model.forward if isinstance(self.model, nn.Module) else self.model
 
-    def _parts(self) -> tuple[Any, Arguments, "Runner"]:
-        model = self.model
-        if self._prepared is None or self._prepared[0] is not model:
-            from .graph.runner import Runner  # with its tables, which most programs never need
+    @property
+    def explain(self) -> Callable[[], Explanation] | None:
+        return self._prepared.explain if self._prepared else None
 
-            self._prepared = model, Arguments(self._forward(), self.masks), Runner(self.fullgraph)
+    def _parts(self) -> _Prepared:
+        if self._prepared is None or self._prepared.model is not self.model:
+            from .graph.cache import Graphs  # with its tables, which most programs never need
+            from .graph.capture.recording import Purpose
+
+            graphs = Graphs(Purpose(), is_insistent=self.fullgraph)
+            self._prepared = _Prepared(self.model, Arguments(self._forward(), self.masks), graphs)
         return self._prepared
 
     def _samples(self, args: Any, kwargs: Any) -> Samples:
-        arguments = self._parts()[1]
-        given = arguments.bind(args, kwargs)
+        arguments = self._parts().arguments
+        given = opened(arguments.bind(args, kwargs), names_in(self.masks))
         if runtime.is_exporting() or any(getattr(x, "is_meta", 0) for x in given.values()):
             raise RuntimeError(
                 "masked_vmap reads the masks to choose a graph. For export and the meta device, "
                 "use the module that its method capture returns for a real batch."
             )
-        return Samples(given, len(args), self.masks, self.mask_means, arguments.added)
+        _check_names(given, self.masks)
+        samples = Samples(given, Terms(self.masks, self.mask_means, len(args), arguments.added))
+        _check_samples(samples)
+        return samples
 
     def _prepare(self, args: Any, kwargs: Any, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
-        model, _, runner = self._parts()
-        return runner.prepare(model, self._samples(args, kwargs), is_compiled)
+        from .graph.results import prepare_with_masks
+
+        parts, samples = self._parts(), self._samples(args, kwargs)
+        choice = choose(parts.model, samples, parts.graphs, is_compiled=is_compiled)
+        assert choice.plan is not None
+        if choice.route == "loop" or len(choice.plan.parts) > 1 or parts.graphs.keeps_changing:
+            self._allow(choice, samples)
+        parts.explain = explainer(choice, samples, parts.graphs)
+        return prepare_with_masks(parts.model, samples, choice.plan, is_compiled)
+
+    def _allow(self, choice: Choice, samples: Samples) -> None:
+        """For anything but one steady graph."""
+        plan, refusal, graphs = choice.plan, choice.reason, self._parts().graphs
+        assert plan is not None
+        if plan.looped and plan.reach.is_sharded():
+            raise RuntimeError(ranks.NO_LOOP)
+        is_mixing = any(part.graph.mixes_samples for part in plan.parts)
+        is_mixing |= bool(plan.looped) and has_batch_statistics(
+            part for module in plan.reach.called for part in module.modules()
+        )
+        if is_mixing and len(samples.alive()) > 1 and (plan.looped or len(plan.parts) > 1):
+            raise RuntimeError(
+                "Batch norm in training needs all samples in one graph, but masked_vmap has none "
+                f"for this batch: {refusal or plan.why_several(samples)}. Put the norms in eval "
+                "mode, or use mask_model."
+            )
+        if refusal is not None and self.fullgraph:
+            raise RuntimeError(
+                f"masked_vmap cannot capture the model: {refusal}. Without fullgraph=True it runs "
+                "on each sample in turn."
+            )
+        if refusal is not None:
+            message = "masked_vmap runs the model on each sample in turn, which is right but slower"
+            self._warn(refusal.line or refusal.reason, f"{message}: {refusal}.")
+        elif graphs.keeps_changing:
+            message = "masked_vmap has to capture the model again and again, which is slow"
+            self._warn(
+                message, f"{message}: {graphs.keeps_changing} keeps changing. Make it a tensor."
+            )
+
+    def _warn(self, key: str, message: str) -> None:
+        if key not in (warned := self._parts().warned):
+            warned.add(key)
+            warnings.warn(message, stacklevel=2)
 
     _prepare_uncompiled = runtime.uncompiled(_prepare)
 
@@ -122,4 +188,35 @@ class MaskedVmap(nn.Module):
         from .graph.export.portable import Call, capture_portable
 
         call = Call(self.masks, self.mask_means, len(args))
-        return capture_portable(self.model, call, dict(self._samples(args, kwargs).given))
+        return capture_portable(self.model, call, dict(closed(self._samples(args, kwargs).given)))
+
+
+def _check_names(given: Mapping[str, Any], masks: Masks) -> None:
+    for name, covered in masks.items():
+        present = [own for own in covered if given.get(own) is not None]
+        if present and name not in given:
+            raise TypeError(
+                f"The call has {present[0]}, but not its mask {name}. Pass {name}=None if "
+                "nothing is padded."
+            )
+        if given.get(name) is not None and not present:
+            raise TypeError(
+                f"masks says that {name} covers {list(covered)}, but the call has only "
+                f"{list(given)}. Correct the names in masks."
+            )
+
+
+def _check_samples(samples: Samples) -> None:
+    for name, mask in samples.masks.items():
+        if mask.holes is not None:
+            raise ValueError(
+                f"{name} has a hole in sample {samples.holed()[0]}: an excluded position between "
+                "included ones. masked_vmap cuts padding off the ends only. Close the hole with "
+                "repad, or use mask_model."
+            )
+    for name, value in samples.objects.items():
+        raise TypeError(
+            f"masked_vmap cannot cut {name}, which holds a {type(value).__name__}, into samples. "
+            "Pass tensors, name its entries with dots, or give it to the model inside a function "
+            "of your own."
+        )

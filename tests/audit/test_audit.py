@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import random
 
@@ -279,15 +280,14 @@ def test_nothing_checked_does_not_pass(model, mask, reason):
 
 @pytest.mark.parametrize("fail_at", [None, 1, 4])
 def test_the_model_is_left_as_it_was(fail_at):
-    calls = []
+    calls = itertools.count(1)  # which the audit cannot put back
 
     def run(self, x, mask):
-        calls.append(1)
         self.steps += 1
         self.history.append(1)
         if self.training:
             random.random(), np.random.rand()
-        if len(calls) == fail_at:
+        if next(calls) == fail_at:
             raise KeyboardInterrupt
         return self.drop(self.norm(x.mul_(2).mT + self.table(torch.zeros(1).long()).T))
 
@@ -643,9 +643,12 @@ def test_positions_that_count_the_left_padding():
 
 
 def test_cudnn_is_off_for_the_gradient_probes_and_on_again():
-    seen = set()
-    audit(Net(lambda _, x, mask: seen.add(torch.backends.cudnn.enabled) or x))
-    assert (seen, torch.backends.cudnn.enabled) == ({False}, True)
+    def run(_, x, mask):
+        assert not torch.backends.cudnn.enabled
+        return x
+
+    assert "gradient" in audit(Net(run)).checked
+    assert torch.backends.cudnn.enabled
 
 
 @pytest.mark.parametrize(("padding", "wanted"), [(0, []), (1, ["patches"])])

@@ -252,16 +252,16 @@ def test_two_stages_of_one_padded_length_keep_their_own_masks():
 @pytest.mark.parametrize(
     ("run", "reason"),
     [
-        (lambda x: F.max_pool1d(x, 2) + F.max_pool1d(x, 2, ceil_mode=True), "two candidates"),
+        (lambda x: F.max_pool1d(x, 2) + x[..., : x.shape[2] // 2].roll(int(x.shape[2]), 2), "size"),
         (lambda x: x.repeat_interleave((x[0, 0] > 0).long() + 1, 2), "depend on the data"),
         (lambda x: torch.from_numpy(x.detach().numpy()), "looks like a batch"),
     ],
 )
-def test_an_unknown_mask_is_an_error_that_names_the_layer_and_the_way_out(run, reason):
+def test_an_unknown_mask_is_an_error_that_names_the_cause(run, reason):
     x, mask, _ = padded_batch(*SOUNDS)
-    model = ml.mask_model(Function(lambda self, x: self.conv(run(x))), if_unsure="ignore")
+    model = ml.mask_model(Function(lambda self, x: self.conv(run(x))))
     model.norm = nn.BatchNorm1d(4)  # so that the samples cannot run apart
-    with pytest.raises(RuntimeError, match=rf"conv \(Conv1d\).*{reason}.*alone=True.*MaskedSeq"):
+    with pytest.raises(RuntimeError, match=rf"^mask_model cannot vouch.*{reason}.*one by one"):
         model(x, mask=mask)
 
 

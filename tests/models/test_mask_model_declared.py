@@ -1,6 +1,5 @@
 """What is padded, one pass for each call, and what mask_model and the audit say of themselves."""
 
-import ast
 import copy
 import logging
 import re
@@ -40,14 +39,11 @@ def translation(target_lengths=(6, 6)):
     return transformers.T5ForConditionalGeneration(config).eval(), inputs, target_mask.long()
 
 
-def test_two_lengths_of_one_width_warn_once_with_a_declaration_that_is_right():
+@pytest.mark.parametrize("masks", ["attention_mask", {"attention_mask": {"input_ids": 1}}])
+def test_a_decoders_labels_do_not_go_with_the_sources_mask_of_the_same_width(masks):
     model, inputs, _ = translation()
     wanted = model(**inputs).loss
-    ml.mask_model(model, "attention_mask")
-    with pytest.warns(UserWarning, match="the input 'labels'") as caught:
-        assert_close([model(**inputs).loss for _ in range(2)], [wanted] * 2)
-    (declaration,) = [re.search(r"\{.*\}", str(warning.message))[0] for warning in caught]
-    assert_close(ml.mask_model(model, ast.literal_eval(declaration))(**inputs).loss, wanted)
+    assert_close(ml.mask_model(model, masks)(**inputs).loss, wanted)
 
 
 def test_several_masks_in_mask_model_and_the_audit():
@@ -66,7 +62,9 @@ class Two(nn.Module):
 
 def test_an_input_that_has_the_masks_length_by_chance():
     a, b, b_mask = X, X.flip(0) * 2, MASK.flip(0)
-    with pytest.warns(UserWarning, match=r"'b'.*mask_model\(model, \{'mask': \{'a': 1\}\}\)"):
+    with pytest.raises(
+        RuntimeError, match=r"axis 1 of b.*mask_model\(model, \{'mask': \{'a': 1\}\}\)"
+    ):
         ml.mask_model(Two())(a, b, mask=MASK)
     masks, inputs = (
         {"mask": {"a": 1}, "b_mask": {"b": 1}},
@@ -93,7 +91,7 @@ def test_fractions_are_applied_once(masks, alone):
     assert not ml.audit_padding(model, inputs, masks, mask_means="fractions").ok
     ml.mask_model(model, masks, mask_means="fractions", alone=alone, if_unsure="raise")
     assert model(**inputs).tolist() == [5, 8]
-    with pytest.warns(UserWarning, match='mask_means="fractions"'):
+    with pytest.raises(RuntimeError, match='mask_means="fractions"'):
         ml.mask_model(ByFractions())(**inputs, mask=MASK)
 
 
@@ -113,7 +111,7 @@ def test_another_count_from_the_end_is_unsure():
         def forward(self, x, count):
             return x[:, -count:]
 
-    with pytest.warns(UserWarning, match="count may count from the end of the batch"):
+    with pytest.raises(RuntimeError, match="count may count from the end of the batch"):
         ml.mask_model(Last())(X, 2, mask=MASK)
 
 
@@ -155,28 +153,25 @@ def test_what_a_second_run_repeats_is_undone_and_the_route_is_remembered(caplog)
             )
             assert (model.count, model.steps, len(model.log)) == (call, call, call)
     assert len(caplog.records) == 2
-    assert all(
-        "each sample apart, since its Python code branches" in own for own in caplog.messages
-    )
+    assert all(re.search("loop route.*its Python code branches", own) for own in caplog.messages)
     calls = []
     model.inner.register_forward_hook(lambda *_: calls.append(1))
-    with pytest.warns(UserWarning, match="repeats the hooks"):
-        model(X, mask=MASK)
+    model(X, mask=MASK)
     assert len(calls) <= 3  # two samples and their shapes, and no pass that is given up
 
 
-def test_an_auxiliary_loss_that_would_be_one_samples_is_reported():
+def test_an_auxiliary_loss_that_would_be_one_samples_is_an_error():
     def run(x):
         model.auxiliary = x.square().mean()
         return x * len(range(x.shape[1]))
 
-    with pytest.warns(UserWarning, match="changes to attributes"):
+    with pytest.raises(RuntimeError, match="keeps a tensor of the batch in Function.auxiliary"):
         (model := ml.mask_model(Function(run)))(X, mask=MASK)
 
 
 def test_a_batch_that_cannot_run_apart_changes_no_later_one():
     model = ml.mask_model(Function(lambda x: x[:, 2] * len(range(x.shape[1]))))
-    with pytest.warns(UserWarning, match="cannot vouch"):
+    with pytest.raises(IndexError):  # as that sample does by itself
         model(X, mask=ml.lengths_to_mask([2, 5]))
     assert model(X, mask=MASK).tolist() == [9, 15]
 
@@ -186,7 +181,7 @@ def test_a_sample_with_a_hole_runs_apart_once(caplog):
     with caplog.at_level("INFO", "masked_layers"):
         for _ in range(2):  # the second call remembers the route
             assert model(X, mask=torch.tensor([[1, 0, 1, 0, 0], [1] * 5])).tolist() == [12, 75]
-    assert caplog.text.count("apart") == 2
+    assert caplog.text.count("loop route") == 2
 
 
 def test_a_model_that_sets_itself_up_does_so_once():
@@ -203,7 +198,7 @@ def collective_rank(rank, size, is_first):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        ml.mask_model(Function(run))(X, mask=MASK if rank else torch.ones(2, 5))
+        ml.mask_model(Function(run), if_unsure="warn")(X, mask=MASK if rank else torch.ones(2, 5))
     dist.all_reduce(check := torch.tensor(7.0))
     return float(check), len(caught)
 
@@ -240,7 +235,7 @@ def test_mixture_of_experts_routing_needs_no_warning():
             y.index_add_(0, chosen, expert(rows[chosen]))
         return y.view(x.shape[0], -1, 4)
 
-    assert_as_alone(run, "left", route="apart")
+    assert_as_alone(run, "left", route="loop")
 
 
 def with_nan(x):
@@ -262,7 +257,7 @@ def with_nan(x):
     ],
 )
 def test_against_torchs_own_definitions(run):
-    assert_as_alone(run, "right", route="batch")
+    assert_as_alone(run, "right", route="eager")
 
 
 def test_an_embedding_does_not_count_padded_ids():
@@ -287,7 +282,7 @@ def test_bmm_keeps_its_out_dtype():
         ml.mask_model(Function(lambda x: torch.bmm(x, x.mT, out_dtype=torch.float32)))(
             X[:, None], mask=MASK
         )
-    assert seen == [torch.float32]
+    assert set(seen) == {torch.float32}
 
 
 def test_an_audit_that_could_not_cut_the_padding_off_says_so():

@@ -3,7 +3,6 @@
 import copy
 import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ SIDES = pytest.mark.parametrize("side", ["right", "left"])
 
 
 def stepping(x):
-    return sum(x[..., step] * step for step in range(x.shape[2]))
+    return sum(x[..., step].cos() * step for step in range(x.shape[2]))
 
 
 def with_a_loop():
@@ -28,14 +27,17 @@ def with_a_loop():
 
 
 def test_it_warns_once_with_the_module_the_call_the_reason_and_the_way_out():
-    model, (x, mask, _) = ml.mask_model(with_a_loop()), padded_batch([[12], [7]], [12])
+    model, (x, mask, _) = (
+        ml.mask_model(with_a_loop(), if_unsure="warn"),
+        padded_batch([[12], [7]], [12]),
+    )
     model[0] = nn.BatchNorm1d(4).double()  # so that the samples cannot run apart
     message = r"^mask_model cannot vouch for a size in 1 \(Function\): .*plain.*alone=\['1'\]"
     with pytest.warns(UserWarning, match=message) as caught:
         model(x, mask=mask), model(x, mask=mask)
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(RuntimeError, match=message):
-        ml.mask_model(model, if_unsure="raise")(x, mask=mask)
+        ml.mask_model(model)(x, mask=mask)
     ml.mask_model(model, if_unsure="ignore")(x, mask=mask)
     ml.mask_model(model, if_unsure="raise")(x[[0, 0]], mask=mask[[0, 0]])  # which has no padding
 
@@ -98,15 +100,19 @@ def test_several_inputs_and_an_axis_that_only_looks_padded(alone):
     model, mask = Pairs(), ml.lengths_to_mask([6, 4])
     x, pair, label = torch.randn(2, 6, 6), torch.randn(2, 6, 6), torch.randn(2)
     wanted = model(x[1:, :4], pair[1:, :4, :4], label[1:])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # whether the pair's rows are padded cannot be told
-        assert_close(ml.mask_model(model, alone=alone)(x, pair, label, mask=mask)[1:, :4], wanted)
+    with pytest.raises(RuntimeError, match=r"axes \[1, 2\] of x.*Say what is padded"):
+        ml.mask_model(model, alone=alone)(x, pair, label, mask=mask)
+    ml.mask_model(model, {"mask": {"x": 1, "pair": (1, 2)}}, alone=alone)
+    assert_close(model(x, pair, label, mask=mask)[1:, :4], wanted)
 
 
-def test_an_axis_that_cannot_be_told_is_unsure():
+def test_an_axis_that_cannot_be_told_is_an_error_unless_an_earlier_call_has_told():
     model = ml.mask_model(Function(lambda x: x.mean(1)), if_unsure="raise")
-    with pytest.raises(RuntimeError, match="has the mask's length, but may not be padded"):
-        model(torch.randn(2, 6, 6), mask=ml.lengths_to_mask([6, 4]))
+    x, mask = torch.randn(2, 6, 6), ml.lengths_to_mask([6, 4])
+    with pytest.raises(RuntimeError, match="could each be the padded one"):
+        model(x, mask=mask)
+    model(x[:, :5], mask=ml.lengths_to_mask([5, 4]))  # which shows that the last axis is fixed
+    assert_close(model(x, mask=mask)[1], x[1, :4].mean(0))
 
 
 @pytest.mark.parametrize("alone", [False, True])

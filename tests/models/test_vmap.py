@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import masked_layers as ml
-from masked_layers._models.graph import runner
+from masked_layers._models.graph import cache
 
 from ..architectures import ARCHITECTURES, text
 from ..one_by_one import PACKINGS, assert_matches, packing, pad, routes
@@ -95,7 +95,7 @@ def test_one_graph_serves_later_batches_and_says_so_on_the_logger(caplog):
         for lengths in [(5, 3), (40, 1, 17), (6, 6)]:
             check(batched, model, sequences(lengths))
     assert [record.getMessage() for record in caplog.records] == [
-        "masked_vmap captured a graph at the lengths [5]"
+        "captured a graph at the lengths [5], after the first call"
     ]
 
 
@@ -114,7 +114,7 @@ def test_the_number_of_graphs_is_bounded():
 
     with routes() as taken, pytest.warns(UserWarning, match="more than 8 graphs.*test_vmap.py"):
         check(ml.masked_vmap(model, X), model, sequences(range(2, 24, 2)))
-    assert taken == {"graphs": runner.MOST_GRAPHS, "looped": 3}
+    assert taken == {"graphs": cache.MOST_GRAPHS, "looped": 3}
 
 
 class Reversed(torch.autograd.Function):
@@ -160,7 +160,10 @@ def test_what_has_no_graph_runs_in_the_loop_with_one_warning(reason):
     batched = ml.masked_vmap(model := LOOPED[reason], X)
     with routes() as taken, pytest.warns(UserWarning, match=reason) as caught:
         check(batched, model, side="left")
-    assert (len(caught), taken) == (1, {"graphs": 0, "looped": 4})
+    assert (len(caught), taken) == (
+        1,
+        {"graphs": reason in ("another result", "into a string"), "looped": 4},
+    )
     check(batched, model)
     x, mask = pad(sequences(), [1])
     for run in (ml.masked_vmap(model, X, fullgraph=True), batched.capture):
@@ -432,20 +435,26 @@ def test_autocast_and_inference_mode(context):
         assert_matches(batched(*pad(samples, [1])), each(run, samples), rtol=0.05, atol=0.05)
 
 
-def test_checkpointing_is_captured_without_its_saving_or_else_runs_in_the_loop():
-    model = Net()
-    check(
-        ml.masked_vmap(lambda x: checkpoint(model, x, use_reentrant=False), X, fullgraph=True),
-        model,
-    )
-    samples = sequences((5, 3))
-    with pytest.warns(UserWarning, match="autograd function"):
-        y, _ = ml.masked_vmap(lambda x: checkpoint(model, x, use_reentrant=True), X)(
-            *pad(samples, [1])
-        )
-    y.square().sum().backward()
-    wanted = torch.autograd.grad(sum(model(x).square().sum() for x in samples), model.conv.weight)
-    assert_close(model.conv.weight.grad, wanted[0])
+@pytest.mark.parametrize("way", PACKINGS)
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpointed_function_saves_only_its_inputs(is_reentrant, way):
+    def run(x):
+        return checkpoint(model, x, use_reentrant=is_reentrant)
+
+    def saved_by(batched):
+        batched(*pad(samples, [1]))
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.append(x.numel()) or x, lambda x: x
+        ):
+            batched(*pad(samples, [1]))
+        return sum(sizes)
+
+    model, samples = Net(), sequences((50, 30))
+    with packing(way):
+        batched = ml.masked_vmap(run, X, fullgraph=True)
+        check(batched, model)
+        assert saved_by(batched) < 0.5 * saved_by(ml.masked_vmap(model, X))
 
 
 class Stateful(Net):
@@ -455,7 +464,7 @@ class Stateful(Net):
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x):
-        if self.kind == "attribute 'calls'":
+        if self.kind == "Stateful.calls":
             self.calls += 1
         elif self.kind == "parameter or a buffer":
             self.count += 1
@@ -465,7 +474,7 @@ class Stateful(Net):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("kind", ["attribute 'calls'", "parameter or a buffer", "keeps a tensor"])
+@pytest.mark.parametrize("kind", ["Stateful.calls", "parameter or a buffer", "Stateful.seen"])
 def test_a_model_with_state_runs_in_the_loop_and_a_failed_capture_leaves_no_trace(kind):
     model, (x, mask) = Stateful(kind), pad(sequences((5, 3)), [1])
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -536,13 +545,12 @@ ONES = torch.ones(2, 3)
             r"other of shape \[5\].*other\[None\]",
         ),
         (X, {"mask": ONES, "other": object()}, TypeError, "cannot cut other"),
-        (X, {"mask": ONES, "gives": "cache"}, TypeError, r"output\['extra'\] is a str.*use_cache"),
         ({"mask": {"x": 4}}, {"mask": ONES}, ValueError, "covers axis 4 of x"),
         ({"mask": {"y": 1}}, {"mask": ONES}, TypeError, r"covers \['y'\], but the call has only"),
     ],
 )
 def test_a_bad_call_names_its_cause(masks, given, error, message):
-    batched = ml.masked_vmap(lambda x, gives=None, **_: {"y": x, "extra": gives}, masks)
+    batched = ml.masked_vmap(lambda x, **_: x, masks)
     with pytest.raises(error, match=message):
         batched(torch.ones(2, 3, 4), **given)
 

@@ -24,8 +24,8 @@ def check(name, alone):
     wanted = case.alone(model, x, mask)
     ml.mask_model(model, case.mask, alone=alone, if_unsure="raise")
     assert is_as_alone(case.run(model, x, mask, is_masked=True), wanted, model)
-    assert route_of(model) == ("apart" if name in APART.split() and not alone else "batch"), (
-        model.forward.settings.apart
+    assert route_of(model) == ("loop" if alone or name in APART.split() else "eager"), (
+        ml.explain_masking(model)
     )
 
 
@@ -119,7 +119,7 @@ def test_generating_with_a_cache_gives_the_stock_tokens(skip_padding):
         "past_key_values": cache,
         "attention_mask": torch.nn.functional.pad(mask, (0, 1), value=1),
     }
-    with pytest.warns(UserWarning, match="from a cache.*positions.*use_cache=False"):
+    with pytest.raises(RuntimeError, match="from a cache.*positions.*use_cache=False"):
         model(given["input_ids"][:, :1], **step)
 
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..._models.shared.state import State
 from ..batch import Batch, Sample
+from ..isolation import Isolation
 from ..report import PaddingReport
 from . import amount, batch, content, gradient, nan, segments, training
 from .lab import Lab, Subject
@@ -14,7 +14,7 @@ _SECONDS_BEFORE_A_BAR = 3
 
 
 def run_probes(
-    state: State,
+    state: Isolation,
     inputs: Batch,
     train: bool,
     tolerance: float | None,

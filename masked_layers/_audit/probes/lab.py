@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._models.in_place import MaskedForward
-from ..._models.shared.state import State
 from ..batch import Batch, Sample
 from ..blame import blame
 from ..compare import Comparison, Constants, Recording, Shapes
+from ..isolation import Isolation
 from ..lengths import find_overclaims
 from ..report import Findings
 from ..trace import Call, Key, Observer, trace
@@ -54,7 +54,7 @@ class _Spoiler(Observer):
 
 
 class Lab:
-    def __init__(self, state: State, batch: Batch, tolerance: float | None) -> None:
+    def __init__(self, state: Isolation, batch: Batch, tolerance: float | None) -> None:
         self.findings = Findings()
         self.state, self.model, self.batch = state, state.model, batch
         self._tolerance, self.trace = tolerance, partial(trace, state)

@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from ..._models.shared.state import Randomness
+from ..._models.shared.places import Place
+from ..._models.shared.state import State
 from ..batch import Sample
 from ..compare import Shapes
 from ..trace import Call, Observer
@@ -31,7 +32,7 @@ def _train_without_randomness(lab: Lab, sample: Sample) -> None:
     """Train mode, except for modules that are random or refuse a single sample in it."""
     lab.model.train()
     while True:
-        watcher = _RandomModules(lab.state.randomness)
+        watcher = _RandomModules(lab.state.streams)
         try:
             lab.trace(sample.padded(), watcher)
         except Exception:
@@ -48,10 +49,10 @@ def _train_without_randomness(lab: Lab, sample: Sample) -> None:
 class _RandomModules(Observer):
     """Finds the modules that draw random numbers in their own forward."""
 
-    def __init__(self, randomness: Randomness) -> None:
+    def __init__(self, streams: list[Place]) -> None:
         super().__init__()
         self.found: set[nn.Module] = set()
-        self._randomness, self._state = randomness, randomness.save()
+        self._state = State(streams)
 
     def enter(self, call: Call, inputs: dict[str, Tensor]) -> None:
         if call.path:
@@ -61,6 +62,6 @@ class _RandomModules(Observer):
         self._charge(call)
 
     def _charge(self, call: Call) -> None:
-        if self._randomness.has_moved_since(self._state):
+        if self._state.changed():
             self.found.add(call.module)
-            self._state = self._randomness.save()
+            self._state = State(self._state.places)

@@ -1,69 +1,34 @@
-"""Running something on each sample with its padding cut off, and padding the results again."""
+"""Running one call within a followed pass on each sample, with its padding cut off."""
 
-import copy
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from ..._core.runtime import pytree
+from ..shared.as_the_model import join_at
+from ..shared.loop import Joined, run_each
 from ..shared.sliding.spans import beside
-from .effects import Snapshot
+from ..shared.trees import leaves_of, mapped
+from .call import Follower
 from .layout import Factor, Layout, Lengths, Samples, UnsureError
 from .sizes import BatchSize, Varying, carried, each_of, plain
 
-if TYPE_CHECKING:
-    from .tracker import Tracker
 
-
-def mapped(function: Callable[[Any], Any], value: Any, depth: int = 2, copies: bool = False) -> Any:
-    """Apply `function` to each tensor and number, also within objects such as a key-value cache.
-
-    Such an object is copied if something in it changes, and with `copies` in any case.
-    """
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, (Tensor, int, float)):
-            return function(leaf)
-        if isinstance(leaf, slice):
-            return slice(*map(visit, (leaf.start, leaf.stop, leaf.step)))
-        if depth and holds_state(leaf):
-            inside = mapped(function, vars(leaf), depth - 1, copies)
-            pairs = zip(pytree.tree_leaves(inside), pytree.tree_leaves(vars(leaf)), strict=False)
-            if copies or any(new is not old for new, old in pairs):
-                vars(leaf := copy.copy(leaf)).update(inside)
-        return leaf
-
-    return pytree.tree_map(visit, value)
-
-
-def holds_state(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not (
-        callable(value) or isinstance(value, (Tensor, int, float))
-    )
-
-
-def holders_in(value: Any, depth: int = 2) -> list[Any]:
-    """The objects such as a key-value cache, and those within them."""
-    found = [leaf for leaf in pytree.tree_leaves(value) if holds_state(leaf)] if depth else []
-    return found + [inner for own in found for inner in holders_in(vars(own), depth - 1)]
-
-
-def leaves_of(value: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(lambda leaf: found.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
-    return found
-
-
-def _cut(x: Tensor, layout: Layout, sample: int, rows: Sequence[int], is_cropped: bool) -> Tensor:
+def cut(
+    x: Tensor,
+    layout: Layout,
+    sample: int,
+    rows: Sequence[int] | None = None,
+    is_cropped: bool = True,
+) -> Tensor:
+    """A sample's own tensor. It lies in `rows`, or else wherever the layout has it."""
     for axis, holds, inner in sorted(layout.factors, key=lambda factor: -factor.inner):
         x = x.unflatten(axis, (-1, holds.size, inner))
         if isinstance(holds, Samples):
-            x = x.index_select(axis + 1, beside(torch.tensor(rows, device="cpu"), x))
+            own = rows or [row for row, n in enumerate(holds.order) if n == sample]
+            index = torch.tensor(own, dtype=torch.int64, device="cpu")
+            x = x.index_select(axis + 1, beside(index, x))
         elif is_cropped:
             x = x.narrow(axis + 1, 0, holds.each[sample])
         x = x.flatten(axis, axis + 2)
@@ -73,12 +38,12 @@ def _cut(x: Tensor, layout: Layout, sample: int, rows: Sequence[int], is_cropped
 class Apart:
     """The arguments of one call, for one sample at a time."""
 
-    def __init__(self, tracker: "Tracker", arguments: Any) -> None:
+    def __init__(self, tracker: Follower, arguments: Any) -> None:
         self._tracker, self._arguments = tracker, arguments
         layouts = [tracker.layout(leaf) for leaf in leaves_of(arguments)]
         self.lengths: list[Any] = [f.holds for layout in layouts for f in layout.padded()]
         batches = {f.holds for own in layouts for f in own.factors if isinstance(f.holds, Samples)}
-        if len(batches) > 1 or any(layout.lost_in is not None for layout in layouts):
+        if len(batches) > 1 or any(layout.is_lost for layout in layouts):
             raise UnsureError("it is not known where the samples lie in its inputs", loses=True)
         self.batch: Samples | None = batches.pop() if batches else None
         self.order = self.batch.order if self.batch else tuple(range(tracker.count))
@@ -103,37 +68,22 @@ class Apart:
             layout = tracker.layout(value)
             if layout.each is not None:
                 return layout.each[sample]
-            return _cut(value, layout, sample, [row] * copies, is_cropped)
+            return cut(value, layout, sample, [row] * copies, is_cropped)
 
         # Or one sample would find in a cache what the sample before it has left there.
         return mapped(own, self._arguments, copies=True)
 
-    def join(self, parts: Sequence[Tensor], axis: int | None, sizes: Sequence[int]) -> Tensor:
-        """One padded batch. Without an `axis` for the samples, a first one is added."""
-        if len({part.ndim for part in parts}) > 1:  # a length of 1 was squeezed away
-            rank = max(part.ndim for part in parts)
-            like = next(part for part in parts if part.ndim == rank)
-            parts = [part if part.ndim == rank else _unsqueezed(part, like) for part in parts]
-        if axis is None:
-            parts, axis, sizes = [part[None] for part in parts], 0, [1, *sizes]
-        by_row = dict(zip(self.rows, parts, strict=True))
-        shape = [max(own) for own in zip(*(part.shape for part in parts), strict=True)]
-        if len(sizes) == len(shape):
-            shape = [own if a == axis else max(own, sizes[a]) for a, own in enumerate(shape)]
-        factors: list[Factor] = []
-        inner = shape[axis]
-        for a, size in enumerate(shape):
-            if any(part.shape[a] != size for part in parts):
-                each = [0] * self._tracker.count
-                for row, part in by_row.items():
-                    each[self.order[row]] = part.shape[a]
-                factors.append(Factor(a, self._lengths_like(each, size, len(factors))))
-        padded = [
-            _padded(by_row[row], shape) if row in by_row else parts[0].new_zeros(shape)
-            for row in range(len(self.order))
-        ]
-        y = torch.cat(padded, axis)
-        factors += [Factor(axis, Samples(self.order), inner)] * (len(self.order) > 1)
+    def noted(self, joined: Joined) -> Tensor:
+        """The joined results, whose layout the tracker then knows."""
+        y, factors = joined.tensor, list[Factor]()
+        inner = y.shape[joined.axis] // len(self.order)
+        for axis, lengths in joined.lengths.items():
+            by_sample = {self.order[row]: lengths[row] for row in self.rows}
+            each = [by_sample.get(sample, 0) for sample in range(self._tracker.count)]
+            size = inner if axis == joined.axis else y.shape[axis]
+            factors.append(Factor(axis, self._lengths_like(each, size, len(factors))))
+        if len(self.order) > 1:
+            factors.append(Factor(joined.axis, Samples(self.order), inner))
         self._tracker.note(y, Layout(tuple(factors)))
         return y
 
@@ -144,26 +94,27 @@ class Apart:
         return like or known[number % len(known)].resized(each, size)
 
 
-def _unsqueezed(part: Tensor, like: Tensor) -> Tensor:
-    sizes = list(part.shape)
-    return part.reshape([sizes.pop(0) if sizes[:1] == [size] else 1 for size in like.shape])
+def answers_apart(
+    tracker: Follower, function: Callable[..., Any], args: Any, kwargs: Any
+) -> set[Any]:
+    """What a function that returns a Python value says of each sample."""
+    apart = Apart(tracker, (args, kwargs))
+    return {function(*own, **named) for own, named in map(apart.arguments, apart.rows)}
 
 
-def _padded(x: Tensor, shape: Sequence[int]) -> Tensor:
-    amounts = [
-        n for own, size in zip(x.shape[::-1], shape[::-1], strict=True) for n in (0, size - own)
-    ]
-    return F.pad(x, amounts) if any(amounts) else x
-
-
-def call_apart(tracker: "Tracker", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_apart(tracker: Follower, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """One torch function. It runs on the padded batch too, for the shape that the model expects."""
     apart = Apart(tracker, (args, kwargs))
     if not apart.rows or (apart.batch is None and tracker.count > 1):
         raise UnsureError("its result has no batch axis")
     with torch.no_grad():
         whole = function(*args, **kwargs)
-    results = [leaves_of(function(*a, **k)) for a, k in map(apart.arguments, apart.rows)]
+
+    def run(row: int) -> list[Any]:
+        own, named = apart.arguments(row)
+        return leaves_of(function(*own, **named))
+
+    results = list(run_each(run, apart.rows).values())
     if any(len(own) != len(leaves_of(whole)) for own in results):
         raise UnsureError("the number of its results depends on the length")
     columns, count = iter(zip(*results, strict=True)), len(apart.order)
@@ -178,7 +129,8 @@ def call_apart(tracker: "Tracker", function: Callable[..., Any], args: Any, kwar
         axes = [a for a in axes if parts[0].shape[a] == 1] or axes[:1] * (axes[:1] == [0])
         if not axes or (len(axes) > 1 and count > 1):
             raise UnsureError("its result has no plain batch axis")
-        y = apart.join(parts, axes[0], like.shape)
+        widths = [parts[0].shape[a] if a == axes[0] else size for a, size in enumerate(like.shape)]
+        y = apart.noted(join_at(dict(zip(apart.rows, parts, strict=True)), count, axes[0], widths))
         is_view = (
             args
             and isinstance(args[0], Tensor)
@@ -187,85 +139,3 @@ def call_apart(tracker: "Tracker", function: Callable[..., Any], args: Any, kwar
         return tracker.memory.copied(y, args[0]) if is_view else y
 
     return mapped(join, whole)
-
-
-@contextmanager
-def _without_a_trace(module: nn.Module) -> Iterator[None]:
-    """For a run that only shows shapes."""
-    before = Snapshot(module.modules())
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        try:
-            yield
-        finally:
-            before.restore()
-
-
-def _shapes(module: nn.Module, run: Callable[..., Any], arguments: Any, count: int) -> list[Any]:
-    with suppress(Exception), _without_a_trace(module):
-        shapes = [getattr(leaf, "shape", None) for leaf in leaves_of(run(arguments, True))]
-        if len(shapes) == count:
-            return shapes
-    return [None] * count
-
-
-def can_run(module: nn.Module, run: Callable[[Any], Any], apart: Apart) -> bool:
-    """Whether the module takes the most padded sample."""
-    row = min(apart.rows, key=lambda row: sum(h.each[apart.order[row]] for h in apart.lengths))
-    with suppress(Exception), _without_a_trace(module):
-        run(apart.arguments(row))
-        return True
-    return False
-
-
-class TogetherError(Exception):
-    """The model's result for a batch is not its results for the samples, side by side."""
-
-
-def module_apart(module: nn.Module, run: Callable[..., Any], apart: Apart, is_asked: bool) -> Any:
-    """Only where the user has asked for it is a loss the mean of the samples' own.
-
-    `run` takes a sample's arguments, and whether only the shapes of its result are wanted.
-    """
-    results = [run(apart.arguments(row)) for row in apart.rows]
-    leaves = [leaves_of(result) for result in results]
-    if len({len(own) for own in leaves}) > 1:
-        raise ValueError(
-            f"mask_model cannot join what {type(module).__name__} returns for each sample, since "
-            "the number of tensors differs. Run a module alone that returns a fixed number."
-        )
-    columns, first = list(zip(*leaves, strict=True)), apart.rows[0]
-    tensors = [parts[0] for parts in columns if isinstance(parts[0], Tensor)]
-    doubled = padded = [None] * len(columns)
-    # Two copies of a sample show which axis is the batch, unless only the first can be.
-    if any(not x.ndim or x.shape[0] != 1 or 1 in x.shape[1:2] for x in tensors) and apart.batch:
-        doubled = _shapes(module, run, apart.arguments(first, copies=2), len(columns))
-    if any(max(holds.each) < holds.size for holds in apart.lengths):
-        padded = _shapes(module, run, apart.arguments(first, is_cropped=False), len(columns))
-    joined = []
-    for parts, twice, sizes in zip(columns, doubled, padded, strict=True):
-        own = parts[0]
-        if not isinstance(own, Tensor):
-            joined.append(own if len(set(parts)) == 1 else list(parts))
-        elif not (own.ndim or twice or own.is_floating_point()) and len({*map(int, parts)}) == 1:
-            joined.append(own)  # a setting, such as a window's width
-        elif not any(part.ndim for part in parts) and not twice:
-            if len(parts) > 1 and not is_asked:
-                raise TogetherError
-            stacked = torch.stack(parts)
-            joined.append(stacked.mean() if own.is_floating_point() else stacked.sum())
-        elif twice == own.shape and all(torch.equal(own, part) for part in parts):
-            joined.append(own)  # it has nothing to do with the batch
-        elif not is_asked and sum(map(operator.ne, twice or (), own.shape)) > 1:
-            raise TogetherError  # as each sample against each other is
-        else:
-            joined.append(apart.join(parts, _batch_axis(own, twice, apart), sizes or ()))
-    remaining = iter(joined)
-    return mapped(lambda _: next(remaining), results[0])
-
-
-def _batch_axis(own: Tensor, twice: torch.Size | None, apart: Apart) -> int | None:
-    if twice is not None and len(twice) != own.ndim:
-        return None
-    grown = [axis for axis, size in enumerate(twice or ()) if size != own.shape[axis]]
-    single = [axis for axis, size in enumerate(own.shape) if size == 1]
-    return next(iter(grown or single), 0 if len(apart.order) == 1 else None)

@@ -21,9 +21,6 @@ from .layout import (
 from .memory import Memory
 from .sizes import BatchSize, Owner, Varying, carried, compute, each_of, plain, varying
 
-# A model that has an attention mask masks these itself.
-_OF_ATTENTION = {"scaled_dot_product_attention", "softmax", "matmul", "bmm", "baddbmm", "einsum"}
-
 # A tensor, and a label for each of its axes. Axes with one label meet, as in einsum.
 Labelled = tuple[Tensor, Sequence[Hashable]]
 
@@ -39,7 +36,8 @@ class Follower(Owner, Protocol):
     first_lengths: Lengths
     is_training: bool  # whether the pass began with gradients on
     is_in_train_mode: bool
-    has_mended: bool
+    has_statistics: bool
+    marks: set[Any]
     memory: Memory
     masks: dict[Any, Tensor]  # that have been made in this pass
     skipper: Any  # None unless the padding may be skipped
@@ -49,7 +47,7 @@ class Follower(Owner, Protocol):
     def layout(self, tensor: Any) -> Layout: ...
     def knows(self, tensor: Tensor) -> bool: ...
     def note(self, tensor: Tensor, layout: Layout) -> None: ...
-    def doubt(self, holds: Lengths | Samples) -> None: ...
+    def answers_apart(self, call: "Call") -> set[Any]: ...
     def call_paused(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def check_backward_follows(self) -> None: ...
 
@@ -70,7 +68,7 @@ class Call:
     packings = _of_the_pass("packings")
     counts = _of_the_pass("counts")
     knows = _of_the_pass("knows")
-    doubt = _of_the_pass("doubt")
+    marks = _of_the_pass("marks")
     follow = _of_the_pass("call_paused")  # for a rule that is made of other calls
     check_backward_follows = _of_the_pass("check_backward_follows")
 
@@ -86,9 +84,8 @@ class Call:
         size.samples, size.token = samples, self._tracker.token
         return size
 
-    def mends(self) -> None:
-        """Note that the model's own attention mask would not have been enough."""
-        self._tracker.has_mended = True
+    def answers_apart(self) -> set[Any]:
+        return self._tracker.answers_apart(self)
 
     def run(self, *leading: Any) -> Any:
         """Make the call, with other first arguments if there are any."""
@@ -146,13 +143,8 @@ class Call:
         if not along or (layout.present is None and all(is_full(factor) for factor in along)):
             return None
         self.check_backward_follows()
-        if not (self.name in _OF_ATTENTION or axes is None or layout.is_mask):
-            self.mends()
-        for factor in along:
-            if (guess := getattr(factor.holds, "guess", None)) is not None:
-                guess.is_used = True
         self.is_special, masks = True, self._tracker.masks
-        factors = [f for f in layout.padded() if f in along or is_sure(f)]
+        factors = layout.padded()
         if layout.present is not None:
             return layout.included(x.shape, factors)
         if (key := (layout.factors, x.shape, *factors)) not in masks:
@@ -168,7 +160,6 @@ class Call:
         layout = self.layout(x)
         for factor in layout.padded(axes):
             if not is_full(factor):
-                self._tracker.doubt(factor.holds)
                 raise UnsureError("a weight of a fixed size runs over a padded axis", loses=True)
         if layout.has_batch_in(axes):
             raise MixingError("a weight runs over the samples", loses=True)
@@ -201,8 +192,12 @@ class Call:
                     present = moved if present is None else compressed(present & moved)
         is_pooled = any(layout.is_pooled for layout in layouts)
         result = Layout(tuple(factors), present)
-        if is_pooled and result.batch() and not self._tracker.is_in_train_mode:
-            raise MixingError("it gives each sample a statistic of the whole batch, in eval mode")
+        if is_pooled and result.batch():
+            if not self._tracker.is_in_train_mode:
+                raise MixingError(
+                    "it gives each sample a statistic of the whole batch, in eval mode"
+                )
+            self._tracker.has_statistics = True
         return result._replace(is_pooled=is_pooled and not result.batch())
 
     def _check_follows(
@@ -219,7 +214,6 @@ class Call:
                 self.is_special = True
                 if not x.requires_grad and _includes_all(x, labels, held):
                     return
-                self._tracker.doubt(holds)
                 raise ApartError(
                     "it lines a padded axis up with an axis whose size did not come from the "
                     "padded tensor's shape"
@@ -262,14 +256,6 @@ def _join(known: dict[int, Lengths | Samples], new: Lengths | Samples, inner: in
             f"lengths {list(old.each[:8])} and {list(new.each[:8])}",
             loses=True,
         )
-    for guess in (old.guess, new.guess) if old.guess is not new.guess else ():
-        if guess is not None:
-            guess.is_confirmed = True
-
-
-def is_sure(factor: Factor) -> bool:
-    guess = getattr(factor.holds, "guess", None)
-    return guess is None or guess.is_confirmed
 
 
 def is_full(factor: Factor) -> bool:

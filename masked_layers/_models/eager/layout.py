@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..shared.extents import Extent
 from ..shared.sliding.spans import positions
 
 
@@ -30,14 +31,8 @@ class ApartError(UnsureError):
     """The samples need different shapes or code paths, so they can only be run one by one."""
 
 
-@dataclass(eq=False)
-class Guess:
-    """An input has several axes that could be the padded one, and this is one of them."""
-
-    name: str
-    axis: int
-    is_confirmed: bool = False
-    is_used: bool = False
+class ValuesError(UnsureError):
+    """Python asks about values, and the samples' answers differ."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,24 +42,17 @@ class Lengths:
     each: tuple[int, ...]  # by the sample's number in the model's input
     size: int
     starts: tuple[int, ...] = ()  # where the caller expects the samples, unless all are at 0
-    guess: Guess | None = None
 
     def resized(self, each: Sequence[int], size: int, stride: int = 1, scale: int = 1) -> "Lengths":
         """A sample that is padded on the left only stays so. Any other keeps its start."""
         each = tuple([max(length, 0) for length in each])
         if max(each) > size:
             raise ApartError("a sample would be longer than the padded batch")
-        spans = list(zip(self.starts, self.each, strict=False))
-        # A sample with no padding goes to the side that the others are on.
-        is_left = any(self.starts) and all(not n or start + n == self.size for start, n in spans)
-        starts = [
-            size - new
-            if is_left or (start and start + old == self.size)
-            else start * scale // stride
-            for (start, old), new in zip(spans, each, strict=False)
-        ]
-        kept = [min(start, size - new) for start, new in zip(starts, each, strict=False)]
-        return Lengths(each, size, tuple(kept), self.guess)
+        if not self.starts:
+            return Lengths(each, size)
+        extent = Extent(self.each, self.size, self.starts)
+        starts = [extent.start_of(row, own, size, scale / stride) for row, own in enumerate(each)]
+        return Lengths(each, size, tuple(starts))
 
     def is_full(self) -> bool:
         return min(self.each) == self.size
@@ -104,7 +92,7 @@ class Layout(NamedTuple):
     factors: tuple[Factor, ...] = ()
     # False in the holes within the samples, or None. It is on the CPU, and has the tensor's rank.
     present: Tensor | None = None
-    lost_in: str | None = None  # the module in which an unknown call made the layout unknown
+    is_lost: bool = False  # whether a doubted call has made it unknown
     is_mask: bool = False  # whether it was made of the model's mask and nothing else
     is_pooled: bool = False  # whether it was reduced over the samples
     each: Tensor | None = None  # what such a scalar would be for each sample alone
@@ -144,8 +132,6 @@ class Layout(NamedTuple):
         if len(own) > 1 or own[0].holds.size != shape[axis]:
             raise ApartError("it needs the positions along an axis that was merged with another")
         assert isinstance(own[0].holds, Lengths)
-        if own[0].holds.guess is not None:
-            own[0].holds.guess.is_used = True
         return own[0].holds
 
     def spread(self, values: Sequence[float], shape: Sequence[int]) -> Tensor:

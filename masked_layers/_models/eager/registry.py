@@ -25,8 +25,6 @@ class Rule(NamedTuple):
     follow: Follow
     # The tests run it on a padded batch, against each sample alone.
     example: Example
-    # A layer that reads the padding. If it cannot be masked, that is an error and no warning.
-    is_layer: bool
     # It only moves the entries of its first argument, so it moves their holes too.
     moves: bool
 
@@ -34,7 +32,6 @@ class Rule(NamedTuple):
 RULES: dict[Any, Rule] = {}
 TAKING_SIZES: set[Follow] = set()
 REPEATABLE: set[Follow] = set()
-ENTRY_BY_ENTRY: set[Follow] = set()
 
 
 def taking_sizes(follow: Follow) -> Follow:
@@ -49,15 +46,7 @@ def repeatable(follow: Follow) -> Follow:
     return follow
 
 
-def entry_by_entry(follow: Follow) -> Follow:
-    """Says that a rule's functions are pointwise, so that they may run on packed rows."""
-    ENTRY_BY_ENTRY.add(follow)
-    return follow
-
-
-def rule(
-    names: str, example: Example, *, is_layer: bool = False, moves: bool = False
-) -> Callable[[Follow], Follow]:
+def rule(names: str, example: Example, *, moves: bool = False) -> Callable[[Follow], Follow]:
     """Register a rule. A name with no namespace stands for all that torch, Tensor and F have."""
 
     def register(follow: Follow) -> Follow:
@@ -70,7 +59,7 @@ def rule(
                 if space == "Tensor" and found is not None and not callable(found):
                     found = found.__get__  # which is how a mode sees a property
                 if callable(found) and not isinstance(found, type):
-                    RULES[found] = Rule(f"{space}.{name}", follow, example, is_layer, moves)
+                    RULES[found] = Rule(f"{space}.{name}", follow, example, moves)
         return follow
 
     return register

@@ -24,7 +24,8 @@ class Owner(Protocol):
     token: object
     alive: list[int]  # the samples that include something
 
-    def needs_one_value(self, reason: str) -> None: ...
+    def needs_one_value(self, reason: str, *, is_slight: bool = False) -> None: ...
+    def assume(self) -> None: ...
     def needs_a_hash(self) -> None: ...
 
 
@@ -112,10 +113,15 @@ def compute(owner: Owner, function: Callable[..., Any], *numbers: Any) -> Any:
     spans_batch = any(isinstance(n, BatchSize) or getattr(n, "spans_batch", 0) for n in numbers)
     if type(result) in (int, float):
         return varying(result, each, owner.token, own[0].source, spans_batch)
-    is_same = each.count(result) == len(each)
-    if not is_same and not (spans_batch and type(result) is bool):
-        what = "branches on" if type(result) is bool else "writes out"
-        owner.needs_one_value(f"its Python code {what} a size that differs between the samples")
+    if each.count(result) == len(each):
+        return result
+    if function is repr or (spans_batch and type(result) is bool):  # as when a shape is printed
+        owner.assume()
+    elif type(result) is bool:
+        owner.needs_one_value("its Python code branches on a size that differs between the samples")
+    else:
+        reason = "its Python code writes out a size that differs between the samples"
+        owner.needs_one_value(reason, is_slight=True)
     return result
 
 
@@ -265,7 +271,7 @@ def retire(sizes: Iterable[weakref.ref[Asking]], holders: Iterable[Any]) -> None
     """After a pass, make plain numbers of the sizes that attributes have kept."""
     kept = [size for size in (own() for own in sizes) if size is not None]
     for holder in holders if kept else ():
-        own = vars(holder)
+        own = getattr(holder, "__dict__", {})
         own.update({name: plain(value) for name, value in own.items() if type(value) in _ASKING})
     for size in kept:
         vars(object)["__class__"].__set__(size, Kept)

@@ -1,5 +1,6 @@
 """Leaving the padding out of the arithmetic, where the lengths say that this saves time."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..._functional.rows import Rows
 from ..._functional.span_attention import attend_batch, plan_batch
 from ..shared.sliding.cropped import convolve_each
 from ..shared.sliding.windows import Window
-from .call import Call, is_sure
+from .call import Call
 from .layout import Layout
 
 Run = Callable[[Tensor], Tensor]
@@ -20,9 +21,18 @@ Run = Callable[[Tensor], Tensor]
 class Skipper:
     """What one pass has skipped, and its plans, for which every layer asks again."""
 
-    def __init__(self, deferred: Any) -> None:
-        self.deferred, self.has_skipped = deferred, False
+    def __init__(self) -> None:
+        self._work = self._saved = 0.0
         self._plans: dict[object, Any] = {}
+
+    def count(self, call: Call, work: float, saved: float) -> None:
+        """In multiply-adds."""
+        self._work, self._saved, call.is_special = self._work + work, self._saved + saved, True
+        if saved:
+            call.marks.add(f"skips in {call.name}")
+
+    def share(self) -> float:
+        return self._saved / self._work if self._work else 0.0
 
     def plan(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._plans:
@@ -31,29 +41,25 @@ class Skipper:
 
 
 def _may_skip(call: Call, x: Tensor, layout: Layout) -> bool:
-    """An axis that is only guessed to be padded may hold values."""
     if call.skipper is None or layout.present is not None or not x.numel():
         return False
-    return all(map(is_sure, layout.factors)) and (layout.batch() is not None or call.count == 1)
+    return layout.batch() is not None or call.count == 1
 
 
 def on_included_rows(call: Call, x: Tensor, layout: Layout, weight: Tensor, run: Run) -> Tensor:
     """A product of each row of `x` with a matrix. `layout` is the result's."""
-    if call.skipper is None:
-        return run(x)
-    deferred = call.skipper.deferred
     if (rows := _rows_worth_packing(call, x, layout, weight.numel())) is None:
-        deferred.fill([x])
         return run(x)
-    call.skipper.has_skipped = call.is_special = True
-    return deferred.give(rows, run(deferred.take(x, rows)), x.shape[:-1])
+    left_out, kept = len(rows.excluded), len(rows.included)
+    call.skipper.count(call, (left_out + kept) * weight.numel(), left_out * weight.numel())
+    return rows.unpack(run(rows.pack(x.reshape(-1, x.shape[-1])))).view(*x.shape[:-1], -1)
 
 
 def _rows_worth_packing(call: Call, x: Tensor, layout: Layout, weights: int) -> Rows | None:
     if not (layout.padded() and _may_skip(call, x, layout)):
         return None
     costs, count = costs_on(x.device), x.numel() // x.shape[-1]
-    if count * weights < 4 * costs.call and id(x) not in call.skipper.deferred.pending:
+    if count * weights < 4 * costs.call:
         return None
     shape = (*x.shape[:-1], 1)
     rows = call.skipper.plan(
@@ -62,7 +68,7 @@ def _rows_worth_packing(call: Call, x: Tensor, layout: Layout, weights: int) -> 
     )
     moves = count * weights // x.shape[-1] + len(rows.included) * x.shape[-1]
     pays = len(rows.excluded) * weights >= costs.call + costs.move * moves
-    return rows if pays or id(x) in call.skipper.deferred.pending else None
+    return rows if pays else None
 
 
 def attend_by_length(
@@ -100,7 +106,7 @@ def attend_by_length(
     plan = call.skipper.plan((layouts[0].factors, layouts[1].factors, width, is_learned), make)
     if plan is None or plan.cost >= dense:
         return None
-    call.skipper.has_skipped = True
+    call.skipper.count(call, dense, dense - plan.cost)
     return attend_batch(plan, *inputs, bias, is_causal, dropout_p=dropout_p, **options)
 
 
@@ -125,5 +131,8 @@ def convolve_by_length(
     bias = call.args[2] if len(call.args) > 2 else call.kwargs.get("bias")
     groups = x.shape[1] // weight.shape[1]
     y = convolve_each(x, list(zip(*columns, strict=True)), weight, bias, windows, groups)
-    call.skipper.has_skipped |= y is not None
+    if y is not None:
+        work = y.numel() * weight[0].numel()
+        own = sum(map(math.prod, zip(*columns, strict=True))) / x[:, 0].numel()
+        call.skipper.count(call, work, work * (1 - own))
     return y

@@ -1,38 +1,40 @@
 """A captured graph: which lengths it serves, and running it on a batch."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.runtime import pytree, uncompiled, without_autocast
+from ..._core.runtime import is_eager, without_autocast
 from ..._core.transfers import send
-from ..shared.loop import Lengths, Outputs
-from ..shared.samples import Samples, placed, resized
+from ..shared.samples import Lengths, Samples
+from ..shared.with_masks import Form, Outputs
 from . import sizes
+from .losses import BatchLosses
 from .lowering import Lowering, Variant
 from .packing.estimate import Estimate
 from .packing.lowering import PackedLowering
 from .rules.norms import mixes_samples
 from .sizes import Expr
-from .trace import Trace
+from .trace import RefusalError, Trace
 
 Run = Callable[[list[Tensor]], Any]
 
 _MOST_REMEMBERED = 4096
 
 
-@uncompiled
-def _call_uncompiled(run: Callable[[], Any]) -> Any:
-    return run()
-
-
 class Graph:
-    def __init__(self, trace: Trace, form: tuple[Any, ...]) -> None:
+    def __init__(self, trace: Trace, form: Form, losses: Collection[int] = ()) -> None:
+        """`losses` are the outputs that take the whole batch."""
+        self.losses, self._losses = losses, BatchLosses(trace, losses) if losses else None
         trace.prune()
-        self.trace, (self.tree, self.is_none) = trace, form
+        self.trace, self.form = trace, form
+        self.batch_axes: list[int | None] = []  # of the outputs, where the model has them
+        # What the check has found. A variant has passed on samples that differed, or that did not.
+        self.passed: set[tuple[Variant, bool]] = set()
+        self.faults: dict[Variant, RefusalError] = {}
         self.held = [slot.tensor for slot in trace.held()]
         self.mixes_samples = any(map(mixes_samples, trace.steps))
         dtypes = {slot.dtype for step in trace.steps for slot in step.results}
@@ -59,6 +61,17 @@ class Graph:
         if each.count(widths) == len(each):
             return Variant(is_full=True)
         return Variant(packs=self._estimate.cheapest(each, widths))
+
+    def variant_for(self, samples: Samples, rows: Sequence[int], is_compiled: bool) -> Variant:
+        each = tuple([samples.lengths[row] for row in rows])
+        variant = self.variant(each, tuple(map(max, zip(*each, strict=True))))
+        # Packed rows would be compiled anew for all new lengths. On the CPU they gain more.
+        is_packed = variant.packs and samples.device.type == "cpu"
+        return Variant() if is_compiled and not is_packed else variant
+
+    def share_skipped(self, each: Sequence[Lengths], widths: Lengths, variant: Variant) -> float:
+        """Of the arithmetic for these samples at these widths."""
+        return self._estimate.share_skipped(each, widths, variant.packs)
 
     def _serves(self, lengths: Lengths) -> bool:
         is_alike = tuple(not length for length in lengths) == self.trace.empty
@@ -103,71 +116,52 @@ class Graph:
         is_own = all(sizes.evaluate(size, {own: length}) == length for length in each)
         return number if is_own else None
 
-    def unflattened(self, tensors: Sequence[Tensor]) -> Any:
-        return pytree.tree_unflatten(self._with_none(tensors), self.tree)
-
-    def _with_none(self, tensors: Sequence[Tensor]) -> list[Any]:
-        remaining = iter(tensors)
-        return [None if is_none else next(remaining) for is_none in self.is_none]
-
-    def prepare(
-        self, each: Sequence[Lengths], widths: Sequence[int], variant: Variant | None = None
-    ) -> Run:
+    def prepare(self, each: Sequence[Lengths], widths: Sequence[int], variant: Variant) -> Run:
         """A function from the samples' tensors to their outputs and masks."""
-        program = self.program(variant or self.variant(tuple(each), tuple(widths)))
+        program = self.program(variant)
         count = len(each)
         on_host = torch.tensor(list(zip(*each, strict=True)), dtype=torch.int64, device="cpu")
 
         def run(tensors: list[Tensor]) -> Any:
             lengths = send(on_host, tensors[0].device)
             with without_autocast(tensors[0]):  # the graph has its casts
-                return program(self.held, tensors, lengths, widths, count, None, on_host)[:2]
+                ys, masks, _ = program(self.held, tensors, lengths, widths, count, None, on_host)
+            return _apart_in_memory(ys, tensors), masks
 
         return run
 
-    def prepare_batch(self, samples: Samples, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
-        """For all samples of a batch. Packed rows would be compiled anew for all new lengths."""
-        widths = [max(extent.lengths) for extent in samples.extents]
-        # On the CPU, packing gains more than compiling does.
-        if (
-            is_compiled
-            and samples.device.type == "cpu"
-            and self.variant(tuple(samples.lengths), tuple(widths)).packs
-        ):
-            return functools.partial(_call_uncompiled, self.prepare_batch(samples, False))
-        run = self.prepare(samples.lengths, widths, Variant() if is_compiled else None)
-        tensors = samples.stacked(range(samples.count), widths)
-        finish = Graph._finish_uncompiled if is_compiled else Graph._finish
-        return lambda: finish(self, samples, *map(list, run(tensors)))
-
-    def _finish(self, samples: Samples, ys: list[Tensor], masks: list[Tensor]) -> tuple[Any, Any]:
-        for number, axes in enumerate(self.axes):
-            for axis, own, extent in axes:
-                if extent is None:
-                    size = max(self.shapes(lengths)[number][own] for lengths in {*samples.lengths})
-                    move = functools.partial(resized, axis=axis, size=size)
-                else:
-                    move = functools.partial(placed, axis=axis, extent=samples.extents[extent])
-                ys[number], masks[number] = move(ys[number]), move(masks[number])
-        return self.unflattened(ys), self.unflattened(masks)
-
-    _finish_uncompiled = uncompiled(_finish)
+    def pooled(self, ys: list[Tensor], each: Sequence[Lengths]) -> list[Tensor]:
+        return list(ys) if self._losses is None else self._losses.applied(ys, each)
 
     def run_apart(
         self,
         tensors: list[Tensor],
         each: Sequence[Lengths],
         widths: Sequence[int],
-        variant: Variant | None = None,
+        variant: Variant,
     ) -> list[Outputs]:
         """What the model would return for each sample."""
-        pairs = zip(
-            self.prepare(each, widths, variant)(tensors)[0], self.trace.outputs, strict=True
-        )
-        columns = [(y.unsqueeze(1) if slot.shape[:1] == (1,) else y).unbind() for y, slot in pairs]
+        ys = self.pooled(self.prepare(each, widths, variant)(tensors)[0], each)
+        columns = [
+            [y] * len(each)
+            if n in self.losses
+            else (y.unsqueeze(1) if slot.shape[:1] == (1,) else y).unbind()
+            for n, (y, slot) in enumerate(zip(ys, self.trace.outputs, strict=False))
+        ]
         results = []
         for row, lengths in enumerate(each):
             boxes = [tuple(map(slice, shape)) for shape in self.shapes(lengths)]
-            parts = [column[row][box] for column, box in zip(columns, boxes, strict=True)]
-            results.append(Outputs(self._with_none(parts), self.tree))
+            parts = [column[row][box] for column, box in zip(columns, boxes, strict=False)]
+            results.append(Outputs(parts, self.form))
         return results
+
+
+def _apart_in_memory(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A program computes nothing twice, so two tensors of the model's may have become one."""
+    if not is_eager():
+        return [y.clone() for y in outputs]
+    seen, apart = {id(x.untyped_storage()) for x in inputs}, []
+    for y in outputs:
+        apart.append(y.clone() if id(y.untyped_storage()) in seen else y)
+        seen.add(id(y.untyped_storage()))
+    return apart

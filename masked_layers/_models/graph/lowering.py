@@ -70,7 +70,9 @@ class Lowering:
             isinstance(x, Expr) or (isinstance(x, Value) and (x.is_batched or x.slot.ragged()))
             for x in given
         ):
-            self.batch.results += [y := call.run()] * (step in self.trace.effects)
+            y = call.run()
+            if step in self.trace.effects:
+                self.batch.results.append(y)
             return call.give(y, False, True)
         rule = rule_for(step.op) if step.has_rule else None
         return (rule.batch if rule else _on_fixed_sizes)(call, *arguments.values())
@@ -97,12 +99,14 @@ class Lowering:
     def program(self) -> Callable[..., Any]:
         """It returns the outputs, and their masks."""
         for step in self.trace.steps:
+            self.batch.program.region = step.region if step.has_grad else None
             arguments = map_arguments(partial(self._operand, step=step), step.arguments)
             try:
                 self.values.update(zip(step.results, self.run(step, arguments), strict=True))
             except (ArithmeticError, TypeError, ValueError, LookupError, AttributeError) as error:
                 reason = f"the rule for {step.op} does not cover these arguments ({error!r})"
                 raise RefusalError(reason, step.line) from error
+        self.batch.program.region = None
         pairs = [self.output(self.values[slot]) for slot in self.trace.outputs]
         results = [[y for y, _ in pairs], [mask for _, mask in pairs], self.batch.results]
-        return self.batch.program.finish(results)
+        return self.batch.program.finish(results, not self.batch.is_portable)

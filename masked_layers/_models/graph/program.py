@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..._core.dtypes import widest_float
 from ..._core.symbols import OPERATIONS
+from .regions import checkpoint_regions
 
 Data = Any  # stands for a tensor or a number of the running program
 
@@ -28,6 +29,12 @@ class Program(fx.proxy.GraphAppendingTracer):
         super().__init__(fx.Graph())
         self._constants: list[Any] = []
         self._known: dict[str, fx.Proxy] = {}
+        self.region: int | None = None  # the checkpointed function that calls now belong to
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["region"] = self.region if node.op.startswith("call") else None
+        return node
 
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
@@ -73,9 +80,11 @@ class Program(fx.proxy.GraphAppendingTracer):
         function = getattr(operator, f"__{operation}__", None) or getattr(torch, operation)
         return self.call(_ON_TENSORS.get(operation, function), *values)
 
-    def finish(self, results: Sequence[Any]) -> Callable[..., Any]:
+    def finish(self, results: Sequence[Any], checkpoints: bool = False) -> Callable[..., Any]:
         self.graph.output(self.create_arg(tuple(results)))
         for node in reversed(self.graph.nodes):
             if node.op.startswith("call") and not node.users:
                 self.graph.erase_node(node)
+        if checkpoints:
+            checkpoint_regions(self.graph, self._constants)
         return fx.GraphModule({"constants": self._constants}, self.graph).forward

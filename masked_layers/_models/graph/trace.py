@@ -61,6 +61,7 @@ class Step:
     results: list[Slot]
     has_grad: bool
     line: str
+    region: int | None = None  # the number of the checkpointed function that it lies in
     has_rule: bool = False  # or else none of its sizes depends on the lengths
 
     def operands(self) -> list[Slot]:
@@ -78,8 +79,7 @@ class Trace:
     outputs: list[Slot] = field(default_factory=list)
     effects: list[Step] = field(default_factory=list)  # batch norm's, on its buffers
     guards: dict[Expr, str] = field(default_factory=dict)  # conditions, and the model's line
-    # The globals of the code that has called int() or float() on a size, by their id.
-    converting: dict[int, dict[str, Any]] = field(default_factory=dict)
+    conversions: set[Any] = field(default_factory=set)  # the lines that made a size a plain number
 
     def failed_guard(self, lengths: tuple[int, ...]) -> Expr | None:
         """They are in order, so that none divides by a size that an earlier one rules out."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..._core import tracing
-from ..shared.samples import resized
+from ..shared.moves import resized
 from . import sizes
 from .program import Data, Program
 from .sizes import Expr, Size

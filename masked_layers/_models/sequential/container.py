@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..._core.checks import check_flag, check_values
 from ..._core.runtime import (
     BatchNorm,
     InstanceNorm,
+    at_trace_time,
     has_forward_hooks,
     has_hooks,
     has_values,
@@ -51,6 +53,7 @@ from .kinds import (
     is_stock,
     of_each_rank,
 )
+from .positionwise import is_positionwise
 from .rowwise import is_rowwise, run_rowwise
 from .unpadded import run_unpadded, takes_samples
 
@@ -172,14 +175,22 @@ def _run_one(
         return *_convolve(layer, x, mask, is_clean), False
     if is_last and is_stock(layer, nn.Embedding):
         return layer(fill(x, mask)[:, 0]).movedim(-1, 1), mask, False
-    rule = _find_rule(layer, has_values(mask))
+    rule, is_turned = _find_rule(layer), is_last and not isinstance(layer, BY_CHANNEL)
+    if rule is _tracked and not has_values(mask) and _needs_no_mask(layer, x, mask, is_turned):
+        rule = None
     if rule is _tracked or rule is _with_mask or rule is _ours or rule is _reduce:
         return *rule(layer, x, mask, is_last), True
     if rule is not None:
         return *rule(layer, x, mask), True
-    is_turned = is_last and not isinstance(layer, BY_CHANNEL)
     # NaN would reach its parameters' gradients.
     return *_as_it_is(layer, x if is_finite else fill(x, mask), mask, is_turned), False
+
+
+@at_trace_time
+def _needs_no_mask(layer: nn.Module, x: Tensor, mask: Tensor, is_turned: bool) -> bool:
+    if any(isinstance(part, _MIXING) for part in layer.modules()):
+        return False
+    return is_positionwise(partial(_as_it_is, is_turned=is_turned), layer, x, mask)
 
 
 def _turned(run: Callable[..., Any], is_last: bool) -> Callable[..., Any]:
@@ -352,7 +363,7 @@ def _ours(layer: Any, x: Tensor, mask: Tensor, _: bool) -> Masked:
 
 def _tracked(layer: nn.Module, x: Tensor, mask: Tensor, is_last: bool) -> Masked:
     run = _turned(layer, is_last and not isinstance(layer, _MIXING))
-    y, new = tracked.run_layer(layer, run, fill(x, mask), mask)
+    y, new = tracked.run_layer(layer, run, is_last, fill(x, mask), mask)
     y, mask = _checked(layer, y, mask if new is None else new)
     return fill(y, mask), mask
 
@@ -411,7 +422,7 @@ _UNMASKABLE = (
 )
 
 
-def _find_rule(layer: nn.Module, can_track: bool) -> Rule | None:
+def _find_rule(layer: nn.Module) -> Rule | None:
     if isinstance(layer, _UNMASKABLE):
         raise TypeError(
             f"MaskedSequential cannot mask a {type(layer).__name__}. Call it afterwards, with the "
@@ -429,7 +440,7 @@ def _find_rule(layer: nn.Module, can_track: bool) -> Rule | None:
     if any(isinstance(part, _MIXING) for part in layer.modules()):
         return _tracked
     is_harmless = is_stock(layer, nn.Module) and not isinstance(layer, _ALONG_AN_AXIS)
-    return _tracked if can_track and not is_harmless else None
+    return None if is_harmless else _tracked
 
 
 def masked_by_rule(model: nn.Module) -> list[nn.Module]:
@@ -440,5 +451,6 @@ def masked_by_rule(model: nn.Module) -> list[nn.Module]:
         for layer in waiting.pop():
             if is_stock(layer, (nn.Sequential, *_MIXING)):
                 found.append(layer)
-                waiting += [layer] * isinstance(layer, nn.Sequential)
+            if is_stock(layer, nn.Sequential):
+                waiting.append(layer)
     return found

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from ..._core.checks import check_choice
+from .containers import closed
 
 MaskMeans = Literal["included", "padding", "lengths", "fractions"]
 Masks = Mapping[str, Mapping[str, int | Sequence[int]]]
@@ -23,7 +24,7 @@ def parse(masks: Masks, means: MaskMeans, forward: Callable[..., Any] | None) ->
         )
     declared: Declaration = {}
     for mask, covered in masks.items():
-        if not (_is_name(mask) and isinstance(covered, Mapping) and covered):
+        if not (is_name(mask) and isinstance(covered, Mapping) and covered):
             raise TypeError(
                 f"masks must map a mask's name to inputs and their padded axes, {_FORM}, got "
                 f"{mask!r}: {covered!r:.60}."
@@ -34,7 +35,7 @@ def parse(masks: Masks, means: MaskMeans, forward: Callable[..., Any] | None) ->
         for name in covered:
             if name in declared:
                 raise ValueError(f"masks names {name!r} as a mask, so {mask!r} cannot cover it.")
-            if known is not None and name not in known:
+            if known is not None and name.partition(".")[0] not in known:
                 raise ValueError(
                     f"masks says that {mask!r} covers {name!r}, which is no argument of the "
                     f"model. Its arguments are {known}."
@@ -42,13 +43,32 @@ def parse(masks: Masks, means: MaskMeans, forward: Callable[..., Any] | None) ->
     return declared
 
 
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and name.isidentifier()
+def is_name(name: object) -> bool:
+    """After a dot may stand any key of a dict."""
+    return isinstance(name, str) and name.partition(".")[0].isidentifier()
+
+
+def names_in(masks: Declaration) -> list[str]:
+    return [*masks, *(name for covered in masks.values() for name in covered)]
+
+
+def spelled(covered: Mapping[str, Mapping[str, Sequence[int]]]) -> str:
+    """A declaration to paste."""
+    return repr(
+        {
+            mask: {
+                name: axes[0] if len(axes) == 1 else tuple(axes)
+                for name, axes in own.items()
+                if axes
+            }
+            for mask, own in covered.items()
+        }
+    )
 
 
 def _axes(mask: str, name: str, given: int | Sequence[int]) -> tuple[int, ...]:
     axes = tuple(given) if isinstance(given, (list, tuple)) else (given,)
-    if not (_is_name(name) and axes and all(type(axis) is int for axis in axes)):
+    if not (is_name(name) and axes and all(type(axis) is int for axis in axes)):
         raise TypeError(
             f"masks[{mask!r}] must map an argument's name to an axis or a tuple of axes, got "
             f"{name!r}: {given!r:.40}."
@@ -64,7 +84,7 @@ class Arguments:
         kinds = {parameter.kind for parameter in parameters}
         self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.named = self.positional + [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
-        self.added = [mask for mask in masks if mask not in self.named]
+        self.added = [mask for mask in masks if mask not in self.named and "." not in mask]
         self.has_keywords = inspect.Parameter.VAR_KEYWORD in kinds
         self.known = None if self.has_keywords else self.named
         self._takes_more = inspect.Parameter.VAR_POSITIONAL in kinds
@@ -84,6 +104,6 @@ class Arguments:
 
 
 def call_with(forward: Callable[..., Any], values: Mapping[str, Any], positional: int) -> Any:
-    names = list(values)
+    names = list(values := closed(values))
     args = [values[name] for name in names[:positional]]
     return forward(*args, **{name: values[name] for name in names[positional:]})

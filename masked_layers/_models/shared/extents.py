@@ -19,6 +19,21 @@ class Extent(NamedTuple):
     width: int
     starts: tuple[int, ...] = ()  # unless all are 0
 
+    def is_left(self) -> bool:
+        """Whether it is padded on the left only."""
+        spans = zip(self.starts, self.lengths, strict=False)
+        return any(self.starts) and all(not n or start + n == self.width for start, n in spans)
+
+    def start_of(self, row: int, length: int, width: int, scale: float = 1) -> int:
+        """Where a sample lies in an axis that was made of this one.
+
+        One that is padded on the left only stays so. Any other keeps its start, times `scale`.
+        """
+        start = self.starts[row] if self.starts else 0
+        if self.is_left() or (start and start + self.lengths[row] == self.width):
+            return width - length
+        return min(int(start * scale), width - length)
+
 
 def is_numbers(means: MaskMeans) -> bool:
     """Whether such a mask is one number for each sample."""

@@ -1,6 +1,7 @@
 """One call of a batched model: its tensors, and the call that each sample would be."""
 
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,39 @@ from torch import Tensor
 from ..._core.checks import check_tensor
 from ..._core.runtime import pytree
 from ..._core.transfers import send
+from .containers import Shell
 from .declaration import Declaration, MaskMeans
-from .extents import Extent
+from .extents import is_numbers
 from .inputs import Padding, Role, including_everything
-from .sliding.spans import positions, take
+from .moves import resized, shifted
+from .trees import mapped
 
-_SETTINGS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
+Lengths = tuple[int, ...]
 SHARED = Role(None)
+_SETTINGS = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    torch.dtype,
+    torch.device,
+    enum.Enum,
+    Shell,
+)
+
+
+class Terms(NamedTuple):
+    """How a call is to be read."""
+
+    masks: Declaration
+    means: MaskMeans
+    positional: int  # how many of its values are passed by position
+    added: Sequence[str]  # the masks that the model is not given
+    # Where an input's samples are looked for. If none of these axes fits, all samples share it.
+    # With None, they must lie along its first axis that is not padded.
+    batch_axes: tuple[int, ...] | None = None
 
 
 class Entry(NamedTuple):
@@ -34,88 +61,95 @@ def flattened(value: Any) -> tuple[list[Any], Any]:
 
 class Samples:
     def __init__(
-        self,
-        given: Mapping[str, Any],
-        positional: int,
-        masks: Declaration,
-        means: MaskMeans,
-        added: Sequence[str],
+        self, given: Mapping[str, Any], terms: Terms, like: "Samples | None" = None
     ) -> None:
-        padding = self._read(given, masks, means)
-        self.masks, self.extents, self._means, self.given = (
-            padding.masks,
-            padding.extents,
-            means,
-            given,
-        )
-        self.count = padding.count if padding.count is not None else _count(given, masks)
-        self.positional = sum(name not in added for name in list(given)[:positional])
-        self._declared = {name: axes for own in masks.values() for name, axes in own.items()}
-        self.tensors: list[Tensor] = []
-        self.roles: list[Role] = []
-        self.entries = tuple(
-            [
-                self._entry(name, value, padding)
-                for name, value in given.items()
-                if name not in added
-            ]
-        )
+        """A batch that is made of another takes its reading, whatever sizes now happen to agree."""
+        self.given, self.terms = given, terms
+        self._like = {entry.name: entry.leaves for entry in like.entries} if like else None
+        self._by_sample = like.lists if like else None
+        padding = Padding(given, terms.masks, terms.means, terms.batch_axes)
+        if like is None:
+            padding.check_containers(given)
+        self.masks, self.extents = padding.masks, padding.extents
+        self.count = padding.count if padding.count is not None else _count(given, terms.masks)
+        self.positional = sum(name not in terms.added for name in list(given)[: terms.positional])
         self.lengths = list(zip(*[extent.lengths for extent in self.extents], strict=True))
         self.lengths = self.lengths or [()] * self.count
-        self.device = self.tensors[0].device
-        # What a graph depends on, apart from the lengths and the model.
-        self.form = (self.entries, self.positional, *map(_form, self.tensors, self.roles))
+        self.widths = tuple([extent.width for extent in self.extents])
+        self.tensors: list[Tensor] = []
+        self.roles: list[Role] = []
+        self.names: list[str] = []  # of each tensor's argument
+        self.objects: dict[str, Any] = {}  # such as a cache, by their argument
+        self.lists: list[str] = []  # the arguments that have an item for each sample
+        self.entries = tuple(
+            [
+                self._entry(name, own, padding)
+                for name, own in given.items()
+                if name not in terms.added
+            ]
+        )
 
-    @staticmethod
-    def _read(given: Mapping[str, Any], masks: Declaration, means: MaskMeans) -> Padding:
-        for name, covered in masks.items():
-            present = [own for own in covered if given.get(own) is not None]
-            if present and name not in given:
-                raise TypeError(
-                    f"The call has {present[0]}, but not its mask {name}. Pass {name}=None if "
-                    "nothing is padded."
-                )
-            if given.get(name) is not None and not present:
-                raise TypeError(
-                    f"masks says that {name} covers {list(covered)}, but the call has only "
-                    f"{list(given)}. Correct the names in masks."
-                )
-        padding = Padding(given, masks, means)
-        for name, mask in padding.masks.items():
-            if mask.holes is not None:
-                raise ValueError(
-                    f"{name} has a hole in sample "
-                    f"{int(mask.holes.flatten(1).any(1).byte().argmax())}: an excluded "
-                    "position between included ones. masked_vmap cuts padding off the ends only. "
-                    "Close the hole with repad, or use mask_model."
-                )
-        return padding
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
+
+    @functools.cached_property
+    def form(self) -> tuple[Any, ...]:
+        """What a graph depends on, apart from the lengths and the model."""
+        return (self.entries, self.positional, *map(_form, self.tensors, self.roles))
 
     def _entry(self, name: str, value: Any, padding: Padding) -> Entry:
         if name in padding.masks:
             kind = (value.dtype, value.ndim) if isinstance(value, Tensor) else type(value)
             return Entry(name, kind, padding.masks[name].axes, padding.masks[name].extents)
         leaves, tree = flattened(value)
+        if (
+            tree is not None
+            and not padding.covers(name)
+            and self._is_by_sample(name, value, leaves)
+        ):
+            self.lists.append(name)
+            return Entry(name, None, ((type(value), value),))
         for number, leaf in enumerate(leaves):
+            role = None
             if isinstance(leaf, Tensor):
-                leaves[number] = self._role(name, leaf, padding)
+                role = self._like[name][number] if self._like else self._role(name, leaf, padding)
+            if isinstance(role, Role):
+                leaves[number] = role
                 self.tensors.append(leaf)
-                self.roles.append(leaves[number])
-            elif isinstance(leaf, _SETTINGS) or callable(leaf):
-                leaves[number] = (type(leaf), leaf)  # since 1, 1.0 and True are equal
-            else:
-                raise TypeError(
-                    f"masked_vmap cannot cut {name}, which holds a {type(leaf).__name__}, into "
-                    "samples. Pass tensors, or give it to the model inside a function of your own."
-                )
+                self.roles.append(role)
+                self.names.append(name)
+                continue
+            leaves[number] = (type(leaf), leaf)  # since 1, 1.0 and True are equal
+            if not (isinstance(leaf, _SETTINGS) or callable(leaf)):
+                self.objects[name] = leaf
         return Entry(name, tree, tuple(leaves))
 
-    def _role(self, name: str, x: Tensor, padding: Padding) -> Role:
+    def _is_by_sample(self, name: str, value: Any, leaves: list[Any]) -> bool:
+        if self._by_sample is not None:
+            return name in self._by_sample
+        if self.terms.batch_axes is None or isinstance(value, dict) or len(value) != self.count:
+            return False
+        are_batches = all(isinstance(x, Tensor) and x.shape[:1] == (self.count,) for x in leaves)
+        is_list = isinstance(value, list) and self.count > 1 and not are_batches
+        return is_list or self.are_lengths(value)
+
+    def are_lengths(self, values: Sequence[Any]) -> bool:
+        is_whole = all(type(value) is int for value in values)
+        return is_whole and any(tuple(values) == extent.lengths for extent in self.extents)
+
+    def _role(self, name: str, x: Tensor, padding: Padding) -> Role | None:
         if x.is_nested or x.layout != torch.strided:
+            if self.terms.batch_axes is not None:
+                return None
             check_tensor(name, x)
         if padding.covers(name):
             return padding.role(name, x)
-        axis = _batch_axis(x, self._declared.get(name, ()))
+        declared = [axis for own in self.terms.masks.values() for axis in own.get(name, ())]
+        axis = _batch_axis(x, declared)
+        if self.terms.batch_axes is not None:
+            fitting = (a for a in self.terms.batch_axes if x.shape[a : a + 1] == (self.count,))
+            axis = next(fitting, None)
         if axis is None or (x.shape[axis] == 1 and self.count != 1):
             return SHARED
         if x.shape[axis] != self.count:
@@ -135,24 +169,40 @@ class Samples:
             row for row in range(self.count) if not is_filled or any(own[row] for own in is_filled)
         ]
 
+    def holed(self) -> list[int]:
+        """The samples that have an excluded position between included ones."""
+        found = [m.holes.flatten(1).any(1) for m in self.masks.values() if m.holes is not None]
+        return torch.stack(found).any(0).nonzero().flatten().tolist() if found else []
+
+    def is_full(self) -> bool:
+        has_holes = any(mask.holes is not None for mask in self.masks.values())
+        return self.lengths.count(self.widths) == self.count and not has_holes
+
     def by_size(self, rows: Sequence[int]) -> list[int]:
         """The longest first, and last those with an empty input."""
         return sorted(rows, key=lambda row: (0 in self.lengths[row], -sum(self.lengths[row])))
+
+    def _own_part(self, x: Tensor, role: Role, row: int, is_cropped: bool = True) -> Tensor:
+        if not self.count:  # any sample will do, for the shapes of the outputs
+            sizes = {role.batch: 1} | dict.fromkeys(dict(role.padded), 0)
+            return x.new_zeros([sizes.get(axis, size) for axis, size in enumerate(x.shape)])
+        if role.batch is not None and x.shape[role.batch] > 1:
+            x = x.narrow(role.batch, row, 1)
+        for axis, number in role.padded if is_cropped else ():
+            extent = self.extents[number]
+            x = x.narrow(axis, extent.starts[row] if extent.starts else 0, extent.lengths[row])
+        return x
 
     def cut(self, row: int, lengths: Sequence[int] | None = None) -> list[Tensor]:
         """Copies of one sample's tensors. With other `lengths`, its last position is repeated."""
         parts = []
         for x, role in zip(self.tensors, self.roles, strict=True):
-            if role.batch is not None and x.shape[role.batch] > 1:
-                x = x.narrow(role.batch, row, 1)
-            for axis, number in role.padded:
-                extent = self.extents[number]
-                x = x.narrow(axis, extent.starts[row] if extent.starts else 0, extent.lengths[row])
-                if lengths is not None and not x.shape[axis]:
+            x = self._own_part(x, role, row)
+            for axis, number in role.padded if lengths is not None else ():
+                if not x.shape[axis]:
                     x = x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])
-                if lengths is not None:
-                    places = torch.arange(lengths[number], device=x.device)
-                    x = x.index_select(axis, places.clamp_max(x.shape[axis] - 1))
+                places = torch.arange(lengths[number], device=x.device)  # type: ignore[index]
+                x = x.index_select(axis, places.clamp_max(x.shape[axis] - 1))
             parts.append(x.clone(memory_format=torch.contiguous_format))
         return parts
 
@@ -168,26 +218,76 @@ class Samples:
                     own = send(torch.tensor([starts[row] for row in rows], device="cpu"), x.device)
                     x = shifted(x, axis + 1, own, widths[number])
                 elif widths[number] != x.shape[axis + 1]:
-                    x = x.narrow(axis + 1, 0, widths[number])
+                    x = resized(x, axis + 1, widths[number])
             parts.append(x)
         return parts
 
-    def full_mask(self, name: str, lengths: Sequence[Any]) -> Any:
+    def mask_role(self, name: str) -> Role:
+        mask = self.masks[name]
+        return Role(0, tuple(zip(mask.axes, mask.extents, strict=False)))
+
+    def full_mask(self, name: str, lengths: Sequence[Any], copies: int = 1) -> Any:
         """The mask of one sample that has no padding."""
         mask, like = self.masks[name], self.given[name]
         own = [lengths[number] for number in mask.extents]
-        return including_everything(like, mask.axes, own, self._means)
+        return including_everything(like, mask.axes, own, self.terms.means, copies)
 
-    def arguments(self, tensors: Sequence[Tensor], lengths: Sequence[Any]) -> dict[str, Any]:
-        """The model's arguments for one sample."""
+    def filled(self, tensors: Sequence[Tensor], masks: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's arguments, with these tensors and masks."""
         values, remaining = {}, iter(tensors)
         for name, tree, leaves, mask in self.entries:
             if mask is not None:
-                values[name] = self.full_mask(name, lengths)
+                values[name] = masks[name]
             else:
                 parts = [next(remaining) if isinstance(n, Role) else n[1] for n in leaves]
                 values[name] = parts[0] if tree is None else pytree.tree_unflatten(parts, tree)
         return values
+
+    def arguments(self, tensors: Sequence[Tensor], lengths: Sequence[Any]) -> dict[str, Any]:
+        """The model's arguments for one sample without holes."""
+        taken = [name for name in self.masks if name not in self.terms.added]
+        return self.filled(tensors, {name: self.full_mask(name, lengths) for name in taken})
+
+    def alone(self, row: int, copies: int = 1, is_cropped: bool = True) -> dict[str, Any]:
+        """The model's arguments for a batch of copies of one sample, which may keep its width."""
+        lengths = self.lengths[row] if is_cropped else self.widths
+        tensors = self.cut(row, None if is_cropped else lengths)
+        if copies > 1:
+            tensors = [
+                x if role.batch is None else x.repeat_interleave(copies, role.batch)
+                for x, role in zip(tensors, self.roles, strict=True)
+            ]
+        masks = {name: self.full_mask(name, lengths, copies) for name in self.masks}
+        return self.filled(tensors, masks) | self.others([row] * copies)
+
+    def others(self, rows: Sequence[int]) -> dict[str, Any]:
+        """The lists and the objects, for these samples. A cache is copied, since a run fills it."""
+
+        def own(leaf: Any) -> Any:
+            is_batch = isinstance(leaf, Tensor) and leaf.shape[:1] == (self.count,)
+            return leaf[list(rows)] if is_batch else leaf
+
+        values = {
+            name: mapped(own, self.given[name], copies=True)
+            for name in self.objects
+            if name not in self.names
+        }
+        lists = {name: self.given[name] for name in self.lists}
+        return values | {name: type(x)([x[row] for row in rows]) for name, x in lists.items()}
+
+    def with_holes(self, row: int) -> "Samples":
+        """One sample without its padding, as a batch whose masks still have its holes."""
+        masks = {
+            name: self.full_mask(name, self.lengths[row])
+            if is_numbers(self.terms.means)
+            else self._own_part(self.given[name], self.mask_role(name), row)
+            for name in self.masks
+        }
+        return self.with_values(self.alone(row) | masks)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Samples":
+        given = {name: values.get(name, own) for name, own in self.given.items()}
+        return Samples(given, self.terms, self)
 
 
 def _batch_axis(x: Tensor, padded: Sequence[int]) -> int | None:
@@ -206,8 +306,10 @@ def _count(given: Mapping[str, Any], masks: Declaration) -> int:
 
 def _form(x: Tensor, role: Role) -> tuple[Any, ...]:
     shape: list[Any] = list(x.shape)
-    for axis in [role.batch] * (role.batch is not None) + [axis for axis, _ in role.padded]:
-        shape[axis] = None  # type: ignore[index]
+    if role.batch is not None:
+        shape[role.batch] = None
+    for axis, _ in role.padded:
+        shape[axis] = None
     return x.dtype, x.device, x.requires_grad, *shape
 
 
@@ -215,31 +317,3 @@ def batch_first(x: Tensor, role: Role, count: int) -> Tensor:
     """`[N, *]`, where the rest has the axes of one sample."""
     x = x.unsqueeze(0) if role.batch is None else x.unsqueeze(0).transpose(0, role.batch + 1)
     return x.expand(count, *x.shape[1:])
-
-
-def kept(x: Tensor, mask: Tensor) -> Tensor:
-    """With zeros elsewhere. ONNX Runtime cannot choose between bools."""
-    return x & mask if x.dtype == torch.bool else x.where(mask, x.new_zeros(()))
-
-
-def shifted(x: Tensor, axis: int, offsets: Tensor, width: int) -> Tensor:
-    """Position `i` of each sample gets what lay at `i` plus its offset, or else 0."""
-    places = positions(width, axis, x) + offsets.reshape(-1, *[1] * (x.ndim - 1))
-    is_inside = (places >= 0) & (places < x.shape[axis])
-    return kept(take(x, axis, places * is_inside), is_inside)
-
-
-def placed(x: Tensor, axis: int, extent: Extent) -> Tensor:
-    """From position 0 to where the samples of an input lay."""
-    if not extent.starts or not x.shape[axis]:
-        return resized(x, axis, extent.width)
-    return shifted(
-        x, axis, -send(torch.tensor(extent.starts, device="cpu"), x.device), extent.width
-    )
-
-
-def resized(x: Tensor, axis: int, size: int) -> Tensor:
-    """Cut, or padded with zeros."""
-    if (more := size - x.shape[axis]) <= 0:
-        return x.narrow(axis, 0, size) if more else x
-    return torch.nn.functional.pad(x, [0, 0] * (x.ndim - 1 - axis % x.ndim) + [0, more])

@@ -14,7 +14,7 @@ import masked_layers as ml
 from benchmarks.measure import peak_bytes
 from masked_layers._functional import costs
 from masked_layers._losses import chunks
-from masked_layers._models.eager import passes
+from masked_layers._models import held
 
 from ... import padded_models as models
 from ...architectures import ARCHITECTURES
@@ -33,6 +33,13 @@ def always(monkeypatch):
     monkeypatch.setattr(costs, "_ON_CPU", costs.Costs(0, 0, None))
 
 
+@pytest.fixture(params=["graph", "eager"])
+def route(request, monkeypatch):
+    if request.param == "eager":
+        monkeypatch.setattr(held.Held, "bar_to_graphs", lambda _: "the test forbids them")
+    return request.param
+
+
 def flops(job):
     counter = FlopCounterMode(display=False)
     counter.mod_tracker = MagicMock(parents={"Global"})  # whose hooks would force the plain path
@@ -43,7 +50,7 @@ def flops(job):
 
 @pytest.mark.slow(cases=16)
 @pytest.mark.parametrize("name", MODELS)
-def test_whole_models_stay_as_they_are_alone(name, always):
+def test_whole_models_stay_as_they_are_alone(name, always, route):
     case = MODELS[name]
     model, (x, mask) = case.model(), case.batch()
     wanted = case.alone(model, x, mask)
@@ -54,7 +61,7 @@ def test_whole_models_stay_as_they_are_alone(name, always):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "distilbert", "hubert_ctc"])
-def test_no_product_runs_on_the_padding(name, always):
+def test_no_product_runs_on_the_padding(name, always, route):
     case = MODELS[name]
     model, (x, mask) = case.model(), case.batch()
     alone, padded = (
@@ -62,7 +69,10 @@ def test_no_product_runs_on_the_padding(name, always):
         flops(lambda: case.run(model, x, mask)),
     )
     ml.mask_model(model, case.mask, skip_padding=True)
-    assert flops(lambda: case.run(model, x, mask)) <= 1.01 * alone < 0.8 * padded
+    # A graph lays the samples end to end for a convolution, with a gap between them.
+    most = 1.01 if route == "eager" else 1.1
+    assert flops(lambda: case.run(model, x, mask)) <= most * alone < 0.8 * padded
+    assert ml.explain_masking(model).route == route
 
 
 @pytest.mark.parametrize("name", ["bert", "llama", "wav2vec2"])
@@ -127,7 +137,7 @@ class Adapted(nn.Module):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("setting", ["plain", "autocast", "adapter", "checkpoint", "reentrant"])
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_the_loss_and_every_gradient_in_training(setting, side, always):
+def test_the_loss_and_every_gradient_in_training(setting, side, always, route):
     model, mask = (
         models.text("LlamaForCausalLM").model().float().train(),
         ml.lengths_to_mask([9, 4, 2], padding_side=side),
@@ -147,32 +157,14 @@ def test_the_loss_and_every_gradient_in_training(setting, side, always):
         results.append([loss, *[parameter.grad for parameter in model.parameters()]])
     slack = 3e-2 if setting == "autocast" else 1e-5
     assert_close(*results, rtol=slack, atol=slack)
+    assert ml.explain_masking(model).route == route, ml.explain_masking(model)
 
 
-def test_a_model_that_reads_its_padding_is_not_changed(always):
+def test_a_model_that_reads_beyond_a_sample_raises_as_that_sample_does(always):
     model = nn.Sequential(nn.Linear(4, 4), Function(lambda x: x[:, 5]))
     x, mask = torch.randn(2, 7, 4), ml.lengths_to_mask([7, 3])
-    wanted = model(x)
-    assert_close(ml.mask_model(model, if_unsure="ignore", skip_padding=True)(x, mask=mask), wanted)
-
-
-@pytest.mark.parametrize("meets", [False, True])
-def test_large_images_run_apart_only_if_the_samples_never_meet(meets, monkeypatch):
-    monkeypatch.setattr(passes, "_LARGE_IMAGE", 1)
-    last = Function(lambda x: x @ x.T if meets else x)
-    model, sizes = (
-        nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), last),
-        [],
-    )
-    x, mask = (
-        torch.randn(2, 1, 9, 8),
-        ml.pair_mask(ml.lengths_to_mask([9, 4]), ml.lengths_to_mask([5, 8])),
-    )
-    wanted = last(torch.cat([model[:3](x[:1, :, :, :5]), model[:3](x[1:, :, :4])]))
-    monkeypatch.setattr(model[2], "forward", lambda y: sizes.append(len(y)) or y.flatten(1))
-    ml.mask_model(model, skip_padding=True)
-    assert_close([model(x, mask=mask) for _ in range(2)], [wanted] * 2)
-    assert sizes == ([2, 2] if meets else [2, 1, 1])
+    with pytest.raises(IndexError):
+        ml.mask_model(model, skip_padding=True)(x, mask=mask)
 
 
 def encoder_layer(**options):

@@ -71,7 +71,7 @@ READERS = {
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", READERS)
 def test_a_size_that_python_reads_runs_the_samples_apart(name, side):
-    assert_as_alone(READERS[name], side, route="apart")
+    assert_as_alone(READERS[name], side, route="loop")
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -102,7 +102,7 @@ def test_a_size_passes_for_an_int_and_einops_does_without_its_cache():
         y = einops.rearrange(x, "b (h d) n -> b h n d", h=2)
         return einops.reduce(y, "b h n d -> b (h d)", "sum") * (1.0 / n)
 
-    assert_as_alone(run, "left", route="batch")
+    assert_as_alone(run, "left", route="eager")
 
 
 def test_a_torchscript_function_runs_on_each_sample():

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import masked_layers as ml
-from masked_layers._models.eager import passes, rules, tracker
+from masked_layers._models import held
+from masked_layers._models.eager import rules, tracker
 from masked_layers._models.eager.registry import RULES
 
 from ...alone import padded_batch
@@ -29,7 +30,7 @@ class Function(nn.Module):
 
 
 def route_of(model):
-    return "apart" if model.forward.settings.apart else "batch"
+    return ml.explain_masking(model).route
 
 
 def own_part(batched, alone, row, side):
@@ -88,7 +89,7 @@ def test_a_rules_example(function, rule, side, monkeypatch):
 
     monkeypatch.setattr(tracker.Tracker, "call", call)
     # Running apart would hide a rule's faults.
-    route = None if rule.name.endswith(WHOLLY_APART) else "batch"
+    route = None if rule.name.endswith(WHOLLY_APART) else "eager"
     assert_as_alone(lambda x: rule.example(function, x), side, route=route)
     assert function is None or any(
         RULES.get(own) and RULES[own].follow is rule.follow for own in called
@@ -156,6 +157,6 @@ def verdicts(function):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(5))
 def test_every_function_of_torchs_is_right_or_unsure_and_most_have_a_rule(part, monkeypatch):
-    monkeypatch.setattr(passes.Pass, "_may_run_apart", lambda _: False)
+    monkeypatch.setattr(held.Held, "bar_to_the_loop", lambda _: "the test forbids it")
     found = Counter(own for function in list(sweepable())[part::5] for own in verdicts(function))
     assert found["right"] > max(3 * found["unsure"], 50)

@@ -74,8 +74,6 @@ def attention(
         raise MixingError("it attends over the samples")
     if scores.padded([len(leading) + 2]):
         raise ApartError("its features are padded")
-    if attn_mask is None and scores.padded():
-        call.mends()
     if (
         y := attend_by_length(call, query, key, value, attn_mask, dropout_p, is_causal, options)
     ) is not None:
@@ -142,5 +140,5 @@ def multi_head_attention(
             given["key_padding_mask"] = hidden if excluded is None else hidden | excluded
     y, weights = call.function(**given)
     if given["bias_k"] is not None or given["add_zero_attn"]:  # more keys, after the padding
-        pairs = Layout(lost_in="\nit has keys after the padding")
+        pairs = Layout(is_lost=True)
     return call.give(y, layout), call.give(weights, pairs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...shared.inference import LAST_COLUMNS
+from ...shared.conventions import LAST_COLUMNS
 from ...shared.sliding.spans import beside, positions
 from ..call import Call, axes_of, from_right, take
 from ..layout import (
@@ -108,11 +108,9 @@ def cut(call: Call, x: Tensor, axis: int, part: slice) -> Tensor:
 
 def _own_positions(call: Call, x: Tensor, axis: int, index: Any) -> list[int] | None:
     """Where each sample has that entry, or None if that is where the padded batch has it."""
-    lengths, sizes = _own_sizes(call, x, axis)
+    _, sizes = _own_sizes(call, x, axis)
     found = [i + n if i < 0 else i for i, n in zip(call.each(index), sizes, strict=True)]
     if any(n and not 0 <= i < n for i, n in zip(found, sizes, strict=True)):
-        if lengths is not None:
-            call.doubt(lengths)
         raise UnsureError("it reads a position beyond a sample's end, as a loop over time does")
     common = int(plain(index)) % x.shape[axis]
     return None if all(found[i] == common for i in call.alive) else found

@@ -93,8 +93,7 @@ def split(call: Call, x: Tensor, split_size_or_sections: Any, dim: int = 0) -> A
 @rule("chunk tensor_split", lambda f, x: f(x, 2, 1), moves=True)
 def chunk(call: Call, x: Tensor, chunks: Any, dim: int = 0) -> Any:
     layout, axis, parts = call.layout(x), dim % x.ndim, call.run()
-    for factor in layout.padded([axis]):
-        call.doubt(factor.holds)
+    if layout.padded([axis]):
         raise ApartError("it cuts a padded axis into chunks", loses=True)
     if not layout.has_batch_in([axis]):
         return call.give(parts, layout)

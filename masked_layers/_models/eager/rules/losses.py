@@ -35,9 +35,6 @@ def _reduced(call: Call, each: Tensor, mask: Tensor, layout: Layout, reduction: 
 
 def _mask(call: Call, layout: Layout, shape: torch.Size) -> Tensor:
     call.check_backward_follows()
-    for factor in layout.padded():
-        if (guess := getattr(factor.holds, "guess", None)) is not None:
-            guess.is_used = True
     return layout.included(shape, layout.padded())
 
 

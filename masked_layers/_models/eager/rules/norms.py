@@ -15,13 +15,6 @@ from ..layout import ApartError, MixingError
 from ..registry import repeatable, rule, taking_sizes
 
 
-def reads_positions(call: Call) -> bool:
-    """False for a batch norm that only applies its running statistics."""
-    if call.name != "batch_norm":
-        return True
-    return call.args[5] if len(call.args) > 5 else call.kwargs.get("training", False)
-
-
 def _normalise(
     call: Call, x: Tensor, mixed: Sequence[int], layer: Callable[[Tensor], Tensor]
 ) -> Any:
@@ -36,7 +29,7 @@ def _ones(x: Tensor) -> Tensor:
     return torch.ones(4).to(x)
 
 
-@rule("F.batch_norm", lambda f, x: f(x, _ones(x), _ones(x) * 2), is_layer=True)
+@rule("F.batch_norm", lambda f, x: f(x, _ones(x), _ones(x) * 2))
 def batch_norm(
     call: Call,
     x: Tensor,
@@ -57,7 +50,7 @@ def batch_norm(
     return _normalise(call, x, [0, *range(2, x.ndim)] if training else [], layer)
 
 
-@rule("F.instance_norm", lambda f, x: f(x), is_layer=True)
+@rule("F.instance_norm", lambda f, x: f(x))
 def instance_norm(
     call: Call,
     x: Tensor,
@@ -81,7 +74,6 @@ def instance_norm(
 @rule(
     "torch.batch_norm",
     lambda f, x: f(x, _ones(x) * 3, None, _ones(x), _ones(x), False, 0.1, 1e-5, False),
-    is_layer=True,
 )
 def torchs_batch_norm(
     call: Call,
@@ -101,7 +93,6 @@ def torchs_batch_norm(
 @rule(
     "torch.instance_norm",
     lambda f, x: f(x, _ones(x) * 3, None, None, None, True, 0.1, 1e-5, False),
-    is_layer=True,
 )
 def torchs_instance_norm(
     call: Call,
@@ -120,7 +111,7 @@ def torchs_instance_norm(
     )
 
 
-@rule("group_norm", lambda f, x: f(x, 2, _ones(x) * 3), is_layer=True)
+@rule("group_norm", lambda f, x: f(x, 2, _ones(x) * 3))
 def group_norm(
     call: Call,
     x: Tensor,
@@ -142,9 +133,6 @@ def _trailing_mask(call: Call, x: Tensor, shape: Sequence[Any], *parameters: Any
         raise MixingError("its statistics run over the samples")
     if any(call.layout(parameter).factors for parameter in parameters):
         raise ApartError("its weight is a batch, or has a padded axis")
-    for factor in layout.padded(axes):
-        if not call.varies(shape[factor.axis - x.ndim]):
-            call.doubt(factor.holds)
     return None if (mask := call.mask(x, axes)) is None else beside(mask, x)
 
 

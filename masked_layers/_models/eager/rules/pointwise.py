@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...._core.runtime import base_of
 from ...._core.transfers import send
-from ..call import Call, fill, from_right, is_sure
+from ..call import Call, fill, from_right
 from ..layout import Layout, MixingError, UnsureError
-from ..registry import entry_by_entry, repeatable, rule, taking_sizes
+from ..registry import repeatable, rule, taking_sizes
 from ..sizes import plain
 
 
@@ -66,7 +66,6 @@ def _binary(f: Any, x: Tensor) -> Tensor:
 @rule("Tensor.copy_", lambda f, x: f(torch.zeros_like(x), x.mean(2, True)))
 @rule("Tensor.fill_", lambda f, x: f(x.clone(), x.shape[2]))
 @taking_sizes
-@entry_by_entry
 @repeatable
 def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
     operands = _operands(call)
@@ -82,7 +81,7 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
     check_writable(call, layout)
     if any(call.varies(operand) for operand in operands):
         return call.give(_with_own_numbers(call, operands, tensors, layout), layout)
-    if is_steep and layout.padded() and layout.batch():
+    if is_steep and layout.padded() and (layout.batch() or call.count == 1):
         return call.give(_on_harmless_padding(call, operands), layout)
     return call.give(call.run(), layout)
 
@@ -92,7 +91,6 @@ def pointwise(call: Call, *_: Any, is_steep: bool = False, **__: Any) -> Any:
 @rule(_with_in_place(_STEEP_BINARY), _binary)
 @rule(_with_in_place("addcdiv"), lambda f, x: f(x.clone(), x.mean(2, True), x.exp()))
 @taking_sizes
-@entry_by_entry
 def steep(call: Call, *_: Any, **__: Any) -> Any:
     """What is not finite in the padding would reach the gradient of any later parameter."""
     is_training = call.is_training or torch.is_grad_enabled()
@@ -137,12 +135,15 @@ def _on_harmless_padding(call: Call, operands: list[Any]) -> Tensor:
     value = 1.5 if "cosh" in call.name else 0.5
     for number, x in enumerate(operands):
         own = call.layout(x)
-        if not (own.batch() and own.padded() and x.is_floating_point()) or own.is_mask:
+        if (
+            not ((own.batch() or call.count == 1) and own.padded() and x.is_floating_point())
+            or own.is_mask
+        ):
             continue
         if x.requires_grad and torch.is_grad_enabled():
             kept = call.mask(x)
-        else:  # which is not worth a doubt about an axis that is only guessed to be padded
-            kept = own.included(x.shape, [factor for factor in own.padded() if is_sure(factor)])
+        else:
+            kept = own.included(x.shape, own.padded())
         if kept is None:
             continue
         if "exp" in call.name:  # a model may rely on its range, so only an overflow is replaced

@@ -34,5 +34,5 @@ def script(call: Call, *_: Any, **__: Any) -> Any:
     raise ApartError("it is TorchScript, whose calls cannot be seen", loses=True)
 
 
-SCRIPT = Rule("TorchScript", script, lambda f, x: f(x), False, False)
-RULE = Rule("masked_layers", primitive, lambda _, x: masked_pool(x.mT, None), False, False)
+SCRIPT = Rule("TorchScript", script, lambda f, x: f(x), moves=False)
+RULE = Rule("masked_layers", primitive, lambda _, x: masked_pool(x.mT, None), moves=False)

@@ -26,7 +26,7 @@ def _both_ways(f: Any, x: Tensor) -> Any:
     return y, final[0].transpose(0, 1) if kind is nn.LSTM else final.transpose(0, 1)
 
 
-@rule("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu", _both_ways, is_layer=True)
+@rule("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu", _both_ways)
 def recur(call: Call, x: Tensor, state: Any, *options: Any) -> Any:
     if x.ndim != 3:  # packed already, and `state` is the batch sizes
         y, *final = call.run()
@@ -97,5 +97,5 @@ def unpack(call: Call, data: Tensor, sizes: Tensor, batch_first: bool, *_: Any) 
     return call.give(y, layout.moved([1, 0] if batch_first else [0, 1], y.ndim)), lengths
 
 
-RULES[runtime.pack_padded] = Rule("nn.utils.rnn.pack_padded_sequence", pack, _packing, False, False)
-RULES[runtime.pad_packed] = Rule("nn.utils.rnn.pad_packed_sequence", unpack, _packing, False, False)
+RULES[runtime.pack_padded] = Rule("nn.utils.rnn.pack_padded_sequence", pack, _packing, moves=False)
+RULES[runtime.pad_packed] = Rule("nn.utils.rnn.pad_packed_sequence", unpack, _packing, moves=False)

@@ -34,7 +34,6 @@ def _reshaped(call: Call, x: Tensor, shape: torch.Size) -> Layout:
         if rest or not group or holds.size % group or steps[outer] * shape[outer] % reach:
             raise ApartError("it cuts across a padded axis", loses=True)
         if any(length % group for length in holds.each):
-            call.doubt(holds)
             raise ApartError(f"it cuts a padded axis into groups of {group}", loses=True)
         each = [length // group for length in holds.each]
         factors.append(Factor(outer, holds.resized(each, holds.size // group, stride=group)))
@@ -64,8 +63,6 @@ def _check_sizes(call: Call, y: Tensor, sizes: list[Any]) -> None:
             if any(own[i] != wanted[i] and own[i] for i in call.alive):
                 raise ApartError("each sample's entries would have to move", loses=True)
         elif call.varies(got) and not call.varies(asked):
-            for factor in call.layout(y).padded([axis]):
-                call.doubt(factor.holds)
             raise ApartError("it gives a padded axis a size that no shape gave it", loses=True)
 
 

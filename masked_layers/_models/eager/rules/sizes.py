@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..layout import ApartError, Samples, UnsureError
+from ..layout import ApartError, Samples, UnsureError, ValuesError
 from ..registry import repeatable, rule
 from ..sizes import asking
 
@@ -88,7 +88,7 @@ def scalar(call: Call, x: Tensor) -> Any:
     each = call.each(x)
     answers = {type(value)(each[sample]) for sample in call.alive}
     if len(answers) > 1:
-        raise ApartError("its Python code reads a value that differs between the samples")
+        raise ValuesError("its Python code reads a value that differs between the samples")
     return answers.pop() if answers else value
 
 
@@ -100,11 +100,12 @@ def numpy(call: Call, x: Tensor, **_: Any) -> Any:
 
 
 @rule("equal allclose", lambda f, x: x * f(x, x))
-def compare(call: Call, *_: Any, **__: Any) -> Any:
-    """As `all` and `any` of a whole tensor, it answers for the padded batch."""
-    return call.run()
-
-
 @rule("Tensor.__contains__", lambda f, x: x * f(x, 1e9))
-def contains(call: Call, *_: Any) -> Any:
-    return call.run()
+def compare(call: Call, *_: Any, **__: Any) -> Any:
+    """By a question about its mask alone, a model decides whether it has to mask."""
+    tensors = [x for x in call.args if isinstance(x, Tensor) and call.layout(x).factors]
+    if all(call.layout(x).is_mask for x in tensors):
+        return call.run()
+    if len(answers := call.answers_apart()) > 1:
+        raise ValuesError("its Python code asks a question that the samples answer differently")
+    return answers.pop() if answers else call.run()

@@ -37,8 +37,6 @@ def _padded_axes(call: Call, x: Tensor, axes: Sequence[int]) -> dict[int, Length
     layout = call.layout(x)
     if layout.has_batch_in(axes) and layout.padded():
         raise MixingError("its window runs over the samples as well", loses=True)
-    if layout.padded(axes):
-        call.mends()
     return {axis: own for axis in axes if (own := layout.lengths(axis, x.shape)) is not None}
 
 
@@ -116,7 +114,6 @@ def _convolve(call: Call, x: Tensor, weight: Tensor, windows: Sequence[Window]) 
 @rule(
     _each_rank("conv{}d"),
     lambda f, x: f(_spatial(f, x), _kernel(x, _rank(f)), None, 2, 1),
-    is_layer=True,
 )
 def convolution(
     call: Call,
@@ -136,7 +133,6 @@ def convolution(
 @rule(
     _each_rank("conv_transpose{}d"),
     lambda f, x: f(_spatial(f, x), _kernel(x, _rank(f)), None, 2, 1),
-    is_layer=True,
 )
 def transposed_convolution(
     call: Call,
@@ -156,7 +152,6 @@ def transposed_convolution(
 @rule(
     "torch.convolution",
     lambda f, x: f(x, _kernel(x), None, [1], [1], [1], False, [0], 1),
-    is_layer=True,
 )
 def any_convolution(
     call: Call,
@@ -200,7 +195,7 @@ def _pooling(f: Any, x: Tensor) -> Any:
     return f(x, 3, 2, 1, ceil_mode=True), f(x, x.shape[2:])
 
 
-@rule(_each_rank("max_pool{}d"), _pooling, is_layer=True)
+@rule(_each_rank("max_pool{}d"), _pooling)
 @taking_sizes
 def max_pool(
     call: Call,
@@ -216,7 +211,7 @@ def max_pool(
     return _pool(call, x, windows, True, placement.max_pool)
 
 
-@rule(_each_rank("avg_pool{}d"), _pooling, is_layer=True)
+@rule(_each_rank("avg_pool{}d"), _pooling)
 @taking_sizes
 def average_pool(
     call: Call,
@@ -236,7 +231,7 @@ def average_pool(
     return _slide(call, x, windows, placement.convolve, "constant", False)
 
 
-@rule(_each_rank("lp_pool{}d"), lambda f, x: f(_spatial(f, x), 2, 3, 2), is_layer=True)
+@rule(_each_rank("lp_pool{}d"), lambda f, x: f(_spatial(f, x), 2, 3, 2))
 def power_pool(
     call: Call,
     x: Tensor,
@@ -270,17 +265,15 @@ def _adapt(call: Call, x: Tensor, sizes: Sequence[int | None], is_max: bool) -> 
         "adaptive_max", "F.adaptive_max"
     ),
     lambda f, x: f(_spatial(f, x), 3),
-    is_layer=True,
 )
 def adaptive_pool(call: Call, x: Tensor, output_size: Any, return_indices: bool = False) -> Any:
     return _adapt(call, x, per_axis(output_size, _rank(call.function)), "max" in call.name)
 
 
-@rule(_each_rank("F.max_pool{}d_with_indices"), lambda f, x: f(_spatial(f, x), 2), is_layer=True)
+@rule(_each_rank("F.max_pool{}d_with_indices"), lambda f, x: f(_spatial(f, x), 2))
 @rule(
     _each_rank("F.adaptive_max_pool{}d_with_indices"),
     lambda f, x: f(_spatial(f, x), 2),
-    is_layer=True,
 )
 def pool_with_indices(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
     raise ApartError("its indices count the padding", loses=True)
@@ -289,12 +282,10 @@ def pool_with_indices(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
 @rule(
     "F.fractional_max_pool2d F.fractional_max_pool2d_with_indices",
     lambda f, x: f(x[..., None], (2, 1), (2, 1), _random_samples=x.new_full((len(x), 4, 2), 0.5)),
-    is_layer=True,
 )
 @rule(
     "F.fractional_max_pool3d F.fractional_max_pool3d_with_indices",
     lambda f, x: f(_spatial(f, x), 2, 1, _random_samples=x.new_full((len(x), 4, 3), 0.5)),
-    is_layer=True,
 )
 def fractional_pool(call: Call, *_: Any, **__: Any) -> Any:
     raise ApartError("its windows depend on the length", loses=True)
@@ -305,7 +296,7 @@ def _resizing(f: Any, x: Tensor) -> Any:
     return f(x, scale_factor=2, mode="linear"), to_a_size + x, f(x, size=5), f(x, scale_factor=0.7)
 
 
-@rule("F.interpolate", _resizing, is_layer=True)
+@rule("F.interpolate", _resizing)
 def interpolate(
     call: Call,
     x: Tensor,

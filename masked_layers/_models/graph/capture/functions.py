@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ...._core.runtime import pad_packed, pytree
 from ...._core.symbols import SYMBOLIC
 from ...._core.tracing import overloads, paused
+from ...shared.norms import batch_norm
+from ...shared.rehearsal import RECURRENT
 from ...shared.sliding.windows import per_axis
 from ..registry import is_ragged
 from ..rewrites.making import scalar
@@ -129,7 +130,7 @@ for _rank in (1, 2, 3):
         _reduce = getattr(F, f"adaptive_{_kind}_pool{_rank}d")
         _WITH_SIZES[getattr(F, f"{_kind}_pool{_rank}d")] = partial(_pool, _rank, _reduce)
 
-_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _UNFOLLOWED = {
     Tensor.register_hook: "it registers a hook on a tensor",
@@ -138,22 +139,6 @@ _UNFOLLOWED = {
     torch.autograd.grad: "it takes a gradient",
     Tensor.data.__set__: "it sets the data of a tensor",  # type: ignore[attr-defined]
 }
-
-
-def batch_norm(
-    input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Without torch's check for two values a channel, which the other samples will give."""
-    return torch.batch_norm(
-        input, weight, bias, running_mean, running_var, training, momentum, eps, False
-    )
 
 
 class Functions(TorchFunctionMode):
@@ -169,13 +154,28 @@ class Functions(TorchFunctionMode):
             return self._read(func, self._recorder.traced(args[0]), args[1:], kwargs)
         if func == Tensor.requires_grad.__get__ and isinstance(args[0], Traced):  # type: ignore[attr-defined]
             return self._recorder.traced(args[0]).cell.slot.needs_grad
+        if func is Tensor.requires_grad_ or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
+            return self._ask_for_gradient(*args, **kwargs)
         given = pytree.tree_leaves((args, kwargs)) if func in _WITH_SIZES else ()
+        if func in _FROM_LISTS:
+            data = args[func is Tensor.new_tensor :] or [kwargs.get("data")]
+            held = [] if isinstance(data[0], Tensor) else pytree.tree_leaves(data[0])
+            if any(isinstance(x, Tensor) for x in held):  # which C++ would read, unseen
+                raise self._recorder.refuse("its Python code reads the values of a tensor")
         has_sizes = any(isinstance(number, SYMBOLIC) for number in given)
         if has_sizes and (result := _WITH_SIZES[func](*args, **kwargs)) is not NotImplemented:
             return result
-        if func in _RECURRENT and torch.is_autocast_enabled(args[0].device.type):
+        if func in RECURRENT and torch.is_autocast_enabled(args[0].device.type):
             args = self._autocast(func, args)
         return (batch_norm if func is F.batch_norm else func)(*args, **kwargs)
+
+    def _ask_for_gradient(self, x: Tensor, requires_grad: bool = True) -> Tensor:
+        """As a model does to its embeddings, so that checkpointing has an input to follow."""
+        cell = self._recorder.traced(x).cell
+        if cell.root().is_held or (cell.slot.needs_grad and not requires_grad):
+            raise self._recorder.refuse("it turns a tensor's gradient on or off")
+        cell.slot.needs_grad |= requires_grad and self._recorder.trace.has_grad
+        return x
 
     def _autocast(self, func: Any, args: Any) -> Any:
         """Autocast acts on an RNN's inner calls, which a graph does not have."""
@@ -192,46 +192,3 @@ class Functions(TorchFunctionMode):
             raise self._recorder.refuse("its Python code reads the values of a tensor")
         with paused():
             return func(x.cell.real.clone(), *args, **kwargs)
-
-
-def _symbolic_log(number: Any, base: float = math.e) -> Any:
-    return torch.sym_float(number).__sym_log2__() / math.log2(base)
-
-
-class _Conversion(type):
-    """Stands for `int` or `float`, and leaves a size symbolic."""
-
-    plain: type
-    convert: Callable[[Any], Any]
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        is_size = len(args) == 1 and isinstance(args[0], (torch.SymInt, torch.SymFloat))
-        return cls.convert(*args) if is_size else cls.plain(*args, **kwargs)
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, (cls.plain, torch.SymInt if cls.plain is int else torch.SymFloat))
-
-
-_CONVERSIONS = {
-    plain.__name__: _Conversion(plain.__name__, (plain,), {"plain": plain, "convert": convert})
-    for plain, convert in ((int, torch.sym_int), (float, torch.sym_float))
-}
-
-
-@contextmanager
-def symbolic_python(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """`math` would ask a length for one plain number, and so do `int` and `float` in these."""
-
-    def either(plain: Any, symbolic: Any) -> Any:
-        return lambda x, *rest: (symbolic if isinstance(x, SYMBOLIC) else plain)(x, *rest)
-
-    stand_ins = {"sqrt": torch.sym_sqrt, "pow": lambda x, power: torch.sym_float(x) ** power}
-    with ExitStack() as undo:
-        for name, symbolic in (stand_ins | {"log": _symbolic_log}).items():
-            undo.callback(setattr, math, name, plain := getattr(math, name))
-            setattr(math, name, either(plain, symbolic))
-        for namespace in namespaces:
-            for name in _CONVERSIONS.keys() - namespace.keys():
-                undo.callback(namespace.pop, name)
-                namespace[name] = _CONVERSIONS[name]
-        yield

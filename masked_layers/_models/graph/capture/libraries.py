@@ -13,6 +13,9 @@ from torch import Tensor
 
 from ..traced import Traced
 
+# These are told that they are being compiled, and then read no values. Other code is not, since
+# what it does for a compiler need not be what it does by itself.
+EXPORTING = ("torch", "transformers", "diffusers", "peft", "timm", "einops", "masked_layers")
 _ENTRY_BY_ENTRY = """add subtract multiply divide true_divide where maximum minimum less less_equal
     greater greater_equal not_equal logical_and logical_or"""
 

@@ -5,7 +5,8 @@ Each tensor that the model holds has symbolic sizes, and the real values of an e
 
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice, pairwise
 from types import FrameType
 from typing import Any
@@ -16,16 +17,25 @@ from torch import Tensor
 from ...._core import tracing
 from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._core.tracing import Operator, name_of
+from ...shared.chance import is_random, without_chance
 from .. import formulas, rewrites, rules, sizes
 from ..registry import REWRITES, Rule, Shapes
 from ..sizes import Expr
 from ..trace import RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
 from ..traced import Cell, Traced, is_alias, real_of
 from . import writes
+from .python import Conversion
 
 aten = torch.ops.aten
 _FROM_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_ON_MEMORY = "is_contiguous sym_is_contiguous is_strides_like_format is_non_overlapping_and_dense"
+_ON_MEMORY = {
+    "is_contiguous",
+    "sym_is_contiguous",
+    "is_strides_like_format",
+    "is_non_overlapping_and_dense",
+    "stride",
+    "sym_stride",
+}
 
 
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -64,6 +74,7 @@ class Recorder(tracing.DispatchMode):
         self._held: dict[int, Traced] = {}
         self._made: list[tuple[weakref.ref[Traced], str]] = []
         self.is_recording, self._depth = True, 0
+        self._region: int | None = None
 
     kind_of = staticmethod(sizes.kind_of)
     apply = staticmethod(sizes.apply)
@@ -80,7 +91,7 @@ class Recorder(tracing.DispatchMode):
             for (inner, _), (outer, _) in pairwise(islice(_stack(), 6)):
                 is_asked = inner.f_code.co_name in ("__int__", "__float__")
                 if is_asked and not outer.f_globals.get("__name__", "").startswith("torch"):
-                    self.trace.converting[id(outer.f_globals)] = outer.f_globals
+                    self.trace.conversions.add(Conversion(outer))
         return number
 
     def _example(self, value: Any) -> Any:
@@ -99,6 +110,20 @@ class Recorder(tracing.DispatchMode):
         if cell.slot.source == Source.SAMPLE:
             self._made.append((weakref.ref(x), model_line(_stack())))
         return x
+
+    @contextmanager
+    def checkpointed(self, inputs: Sequence[Any] | None) -> Iterator[None]:
+        """Around a checkpointed function. `inputs` are those of a reentrant one."""
+        outer, tensors = self._region, [x for x in inputs or () if isinstance(x, Tensor)]
+        self._region = len(self.trace.steps) if outer is None else outer
+        is_cut_off = inputs is not None and not any(
+            self.traced(x).cell.slot.needs_grad for x in tensors
+        )
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_cut_off):
+                yield
+        finally:
+            self._region = outer
 
     def kept(self) -> str | None:
         """The line that made a tensor of the sample's that somebody still holds."""
@@ -133,7 +158,7 @@ class Recorder(tracing.DispatchMode):
         self, op: Operator, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name = name_of(op)
-        if name in _ON_MEMORY.split() or name in ("stride", "sym_stride"):
+        if name in _ON_MEMORY:
             return self._on_memory(name, *args)
         if name == "lift_fresh":  # as torch.tensor() makes
             is_new = not isinstance(args[0], Traced)
@@ -165,9 +190,17 @@ class Recorder(tracing.DispatchMode):
         return strides
 
     def _dispatch(self, op: Operator, arguments: dict[str, Any]) -> Any:
+        """A call takes the first of these ways that fits.
+
+        A write becomes a call that makes a new tensor, so that nothing later meets one. A rewrite
+        comes before a rule, since it puts the arguments in the form that the rule takes. torch's
+        own definitions come after both, since they lose fused kernels.
+        """
         tensors = [x for x in leaves(arguments.values()) if isinstance(x, Traced)]
         if tracing.is_in_autograd_function() and any(x.cell.slot.needs_grad for x in tensors):
             raise self.refuse("it uses an autograd function, whose backward a graph would lose")
+        if arguments.get("generator") is not None:
+            raise self.refuse("it draws from a generator of its own, one sample after another")
         if tracing.written_by(op):
             with self:
                 return writes.in_place(self, op, arguments)
@@ -184,21 +217,26 @@ class Recorder(tracing.DispatchMode):
                 return rewrites.making.with_scalar_tensors(op, arguments).to(dtype)
         if rule and (result := self._record(op, arguments, rule)) is not NotImplemented:
             return result
+        return self._without_a_rule(op, arguments, tensors, rule is not None)
+
+    def _without_a_rule(
+        self, op: Operator, arguments: dict[str, Any], tensors: list[Traced], has_declined: bool
+    ) -> Any:
+        """By torch's definition of it, or else as it is, if it meets no padded axis."""
         args, kwargs = tracing.unbound(op, arguments)
         is_ragged = any(x.cell.slot.ragged() for x in tensors) or any(
             isinstance(value, SYMBOLIC) for value in leaves(arguments.values())
         )
         source = max([x.cell.slot.source for x in tensors], default=Source.CONSTANT)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if tracing.is_composite(op) and not (rule and source <= Source.MODEL):
+        if tracing.is_composite(op) and not (has_declined and source <= Source.MODEL):
             return self._taken_apart(op, arguments, tracing.run_composite, (op, *args), kwargs)
-        if op in tracing.decompositions() and (is_ragged or is_random or source > Source.MODEL):
+        if op in tracing.decompositions() and (is_ragged or is_random(op) or source > Source.MODEL):
             result = self._taken_apart(op, arguments, tracing.decompositions()[op], args, kwargs)
             if result is not NotImplemented:
                 return result
         if _FROM_VALUES.intersection(op.tags) and (is_ragged or source > Source.CONSTANT):
             raise self.refuse(f"the result of {name_of(op)} has a size that depends on the values")
-        if is_ragged or is_random or op.namespace not in ("aten", "prims"):
+        if is_ragged or is_random(op) or op.namespace not in ("aten", "prims"):
             raise self.refuse(f"there is no rule for {op} with these arguments")
         return self._record(op, arguments, None)
 
@@ -230,8 +268,13 @@ class Recorder(tracing.DispatchMode):
         def real(value: Any) -> Any:
             return self._example(value_of(real_of(value)))
 
-        args, kwargs = tracing.unbound(op, map_arguments(real, arguments))
+        given = map_arguments(real, arguments)
+        if "running_mean" in given:  # which it would move
+            given |= {n: x.clone() for n in tracing.changed_by(op) if (x := given[n]) is not None}
+        args, kwargs = tracing.unbound(op, given)
         with torch.no_grad():
+            if is_random(op):
+                return without_chance(op, given)
             return op(*args, **kwargs)
 
     def _record(self, op: Operator, arguments: dict[str, Any], rule: Rule | None) -> Any:
@@ -265,11 +308,11 @@ class Recorder(tracing.DispatchMode):
         self, op: Operator, arguments: dict[str, Any], reals: list[Tensor], shapes: Any
     ) -> Step:
         recorded = map_arguments(self._for_step, arguments)
-        step = Step(op, recorded, [], torch.is_grad_enabled(), model_line(_stack()))
+        step = Step(op, recorded, [], torch.is_grad_enabled(), model_line(_stack()), self._region)
         source = max([slot.source for slot in step.operands()], default=Source.CONSTANT)
         if any(isinstance(value, Expr) for value in leaves(recorded.values())):
             source = max(source, Source.LENGTHS)
-        if torch.Tag.nondeterministic_seeded in op.tags and rules.pointwise.draws(step):
+        if is_random(op) and rules.pointwise.draws(step):
             source = Source.SAMPLE
         needs_grad = step.has_grad and any(slot.needs_grad for slot in step.operands())
         needs_grad &= op is not aten.detach.default

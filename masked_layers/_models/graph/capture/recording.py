@@ -1,45 +1,53 @@
-"""Capturing a model on one sample, and holding the graph against the model itself."""
+"""Capturing a model on one sample."""
 
 import gc
-import random
-import sys
+import operator
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...._core import tracing
-from ...._core.runtime import BatchNorm
-from ...._core.symbols import symbolic
+from ...._core import runtime, tracing
+from ...._core.symbols import SYMBOLIC, symbolic
 from ...._nn.normalization import MaskedBatchNorm
+from ...shared.as_the_model import batch_axis, doubled_shapes
+from ...shared.check import Route
 from ...shared.declaration import call_with
-from ...shared.loop import Lengths, Outputs
-from ...shared.samples import SHARED, Samples, batch_first, resized
+from ...shared.habits import Habits, survey
+from ...shared.places import Stream
+from ...shared.reach import Reach
+from ...shared.rehearsal import on_scratch, rehearsal
+from ...shared.samples import SHARED, Lengths, Samples
+from ...shared.state import State
+from ...shared.with_masks import Outputs
 from ..graph import Graph
-from ..lowering import Variant
 from ..sizes import Expr, symbol
 from ..trace import RefusalError, Source, Trace
-from .functions import Functions, symbolic_python
-from .libraries import symbolic_einx
+from .functions import Functions
+from .libraries import EXPORTING, symbolic_einx
+from .python import Conversion, symbolic_python
 from .recorder import Recorder, model_line
-from .rehearsal import on_scratch, rehearsal
 
 Model = Callable[..., Any]
 
 
-def own_modules(model: Any) -> nn.ModuleList:
-    owner = getattr(model, "__self__", model)
-    return nn.ModuleList([owner] * isinstance(owner, nn.Module))
+class Purpose(NamedTuple):
+    """What a graph is for."""
+
+    is_portable: bool = False  # for compilers and export, and for any choice of gradients
+    owner: nn.Module | None = None  # if the graph stands in for this module's forward
+    oracle: Route | None = None  # that says what the whole batch gets, such as a loss
 
 
-def check_materialised(modules: nn.Module) -> None:
-    if any(map(nn.parameter.is_lazy, [*modules.parameters(), *modules.buffers()])):
-        raise RuntimeError(
-            "The model has lazy layers. Call it once on a sample before masked_vmap."
-        )
+def reach_of(model: Model, samples: Samples, purpose: Purpose) -> Reach:
+    others = [leaf for entry in samples.entries if entry.mask is None for leaf in entry.leaves]
+    reach = Reach(model, purpose.owner, *others, entered=purpose.owner)
+    if isinstance(owner := getattr(model, "__self__", model), nn.Module):
+        reach.called[owner] = None
+    return reach
 
 
 def run_one(model: Model, samples: Samples, tensors: Sequence[Tensor], lengths: Any) -> Outputs:
@@ -55,58 +63,50 @@ def _symbols(samples: Samples) -> list[Expr]:
     return [symbol(names[number]) for number in range(len(samples.extents))]
 
 
-def _python_draws() -> Any:
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), numpy and [repr(part) for part in numpy.get_state()[1:3]]
-
-
-def _counters(modules: nn.Module) -> dict[tuple[int, str], Any]:
-    return {
-        (id(module), name): value
-        for module in modules.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, (int, float))
-    }
+def _enter(recorder: Recorder, samples: Samples, row: int, lengths: list[Any]) -> list[Any]:
+    trace, tensors = recorder.trace, list[Any]()
+    for x, role in zip(samples.cut(row), samples.roles, strict=True):
+        shape = [
+            lengths[n] if (n := dict(role.padded).get(a)) is not None else size
+            for a, size in enumerate(x.shape)
+        ]
+        if role is SHARED:
+            trace.shared.add(len(tensors))
+        tensors.append(
+            recorder.enter(x.detach().requires_grad_(x.requires_grad), shape, Source.SAMPLE)
+        )
+        trace.inputs.append(tensors[-1].cell.slot)
+    return tensors
 
 
 def _record(
     model: Model,
     samples: Samples,
     row: int,
-    modules: nn.Module,
-    for_any_grad: bool,
-    namespaces: Any,
-) -> Graph:
+    reach: Reach,
+    purpose: Purpose,
+    conversions: Collection[Conversion],
+) -> tuple[Trace, Any]:
     own = dict(zip(_symbols(samples), samples.lengths[row], strict=True))
     trace = Trace(own, torch.is_grad_enabled())
-    norms = [m for m in modules.modules() if isinstance(m, BatchNorm) and m.track_running_stats]
-    tracked: list[Any] = [norm.num_batches_tracked for norm in norms]
-    recorder = Recorder(trace, tracked, for_any_grad)
+    norms = [m for m in reach.modules if isinstance(m, runtime.BatchNorm) and m.track_running_stats]
+    counters: list[Any] = [norm.num_batches_tracked for norm in norms]
+    recorder = Recorder(trace, counters, purpose.is_portable)
     # The symbols stand for lengths of 1 or more.
     lengths = [name if length else 0 for name, length in own.items()]
     trace.empty = tuple(not length for length in own.values())
-    tensors: list[Any] = []
-    for x, role in zip(samples.cut(row), samples.roles, strict=True):
-        shape = [
-            lengths[n] if (n := dict(role.padded).get(a)) is not None else size
-            for a, size in enumerate(x.shape)
-        ]
-        trace.shared |= {len(tensors)} if role is SHARED else set()
-        tensors.append(
-            recorder.enter(x.detach().requires_grad_(x.requires_grad), shape, Source.SAMPLE)
-        )
-        trace.inputs.append(tensors[-1].cell.slot)
-    draws, counters = _python_draws(), _counters(modules)
+    tensors = _enter(recorder, samples, row, lengths)
     try:
         with (
-            tracing.recording(),
-            symbolic_python(namespaces),
+            tracing.recording(None if purpose.is_portable else EXPORTING),
+            runtime.checkpoints_by(recorder.checkpointed),
+            symbolic_python(conversions),
             symbolic_einx(),
             Functions(recorder),
             recorder,
         ):
             outputs = run_one(model, samples, tensors, [symbolic(recorder, n) for n in lengths])
-            trace.outputs = [recorder.traced(x).cell.slot for x in outputs.tensors if x is not None]
+            trace.outputs = [recorder.traced(x).cell.slot for x in outputs.tensors]
     except Exception as error:
         line = model_line(reversed(list(traceback.walk_tb(error.__traceback__))[1:]))
         reason = str(error).strip().partition("\n")[0][:200]
@@ -114,107 +114,114 @@ def _record(
         raise recorder.refusal or RefusalError(reason, line) from error
     finally:
         recorder.is_recording = False
-    graph = Graph(trace, outputs.form())
+    form = outputs.form
     del outputs, tensors
     if recorder.refusal is not None:
         raise recorder.refusal
-    if _python_draws() != draws:
-        raise RefusalError("it draws random numbers from Python or NumPy")
-    for (_, name), value in _counters(modules).items() - counters.items():
-        if (_, name) in counters and type(value) is type(counters[_, name]):
-            raise RefusalError(f"it changes its attribute {name!r}, which a graph would not do")
+    if any(isinstance(leaf, SYMBOLIC) for leaf in form.leaves):
+        raise RefusalError("it returns a Python number that depends on the length")
     if recorder.kept() is not None:
         gc.collect()
     if (line := recorder.kept()) is not None:  # type: ignore[assignment]
         raise RefusalError(
             "an attribute or a hook keeps a tensor that a graph would not give it", line
         )
-    return graph
+    return trace, form
 
 
-def _is_close(a: Tensor, b: Tensor, precision: float) -> bool:
-    if a.dtype != b.dtype or a.shape != b.shape:
-        return False
-    if not (a.is_floating_point() or a.is_complex()):
-        return torch.equal(a, b)
-    finite = b[b.isfinite()].abs()
-    scale = float(finite.max()) if finite.numel() else 0
-    tolerance = max(precision, torch.finfo(a.dtype).eps) ** 0.5
-    return torch.allclose(a, b, 0, tolerance * max(scale, 1e-3), equal_nan=True)
-
-
-def _check(
-    graph: Graph, samples: Samples, row: int, wanted: Outputs, modules: nn.ModuleList
-) -> None:
-    """On the sample with some padding after it, so that the rules are checked as well."""
-    lengths, tensors = samples.lengths[row], []
-    widths = [length + 3 for length in lengths]
-    for x, role in zip(samples.cut(row), samples.roles, strict=True):
-        x = x if role is SHARED else batch_first(x, role, 1)
-        for axis, number in role.padded:
-            x = resized(x, axis + 1, widths[number])
-        tensors.append(x)
-    try:
-        with rehearsal(modules, samples.device), torch.no_grad():
-            (found,) = graph.run_apart(tensors, [lengths], widths, Variant())
-    except (RuntimeError, IndexError, TypeError, ValueError) as error:
-        raise RefusalError(f"its graph raises {type(error).__name__}: {error!s:.200}") from error
-    pairs = [
-        (a, b.detach())
-        for a, b in zip(found.tensors, wanted.tensors, strict=False)
-        if b is not None
-    ]
-    if found.form() != wanted.form() or not all(
-        _is_close(*pair, graph.precision) for pair in pairs
-    ):
-        raise RefusalError(
-            f"its graph gives another result than it does at the lengths {list(lengths)}, as "
-            "happens if it asks whether a length is an int, or writes one into a string"
+def _check_modules(reach: Reach, purpose: Purpose) -> None:
+    """Before anything runs."""
+    held = [own for m in reach.called for own in (*m.parameters(), *m.buffers())]
+    if any(map(nn.parameter.is_lazy, held)):
+        if purpose.owner is not None:
+            raise RefusalError("it has lazy layers")
+        raise RuntimeError(
+            "The model has lazy layers. Call it once on a sample before masked_vmap."
         )
+    if reach.is_sharded():
+        raise RefusalError("its layers are sharded")
 
 
-def rehearse(
-    model: Model, samples: Samples, row: int, lengths: Lengths | None, modules: nn.ModuleList
-) -> Outputs:
-    """The model's outputs for one sample, with no trace left. What it calls joins `modules`."""
-    with rehearsal(modules, samples.device):
-        return run_one(model, samples, samples.cut(row, lengths), lengths or samples.lengths[row])
+def _rehearse(model: Model, samples: Samples, row: int, reach: Reach, purpose: Purpose) -> None:
+    """Find what the model reads, and refuse one that does what a graph would not."""
+
+    def run() -> None:
+        with own.following():
+            run_one(model, samples, samples.cut(row), samples.lengths[row])
+
+    with rehearsal(reach) as own:
+        run()
+        if changed := own.state.changed():
+            if any(isinstance(place, Stream) for place in changed):
+                raise RefusalError("it draws random numbers from Python or NumPy")
+            once = State(reach.places)
+            run()  # a cache is filled by now, and a graph can do without one
+            if name := next(iter(once.changes()), None):
+                raise RefusalError(f"it changes {name}, which a graph would not do")
+    if own.has_collectives:
+        raise RefusalError("it talks to other ranks")
+    if any(isinstance(m, MaskedBatchNorm) and m.training for m in reach.called):
+        raise RefusalError("its MaskedBatchNorm would see one sample. Use torch's batch norm")
+    inner = [module for module in reach.called if module is not purpose.owner]
+    if torch.is_grad_enabled() and any(map(runtime.has_backward_hooks, inner)):
+        raise RefusalError("it has a backward hook, which a graph would not call")
+    if purpose.owner is not None and any(map(runtime.has_users_hooks, inner)):
+        raise RefusalError("it has a forward hook, which a graph would not call")
 
 
 def outputs_at(
-    model: Model, samples: Samples, row: int, lengths: Lengths, modules: nn.ModuleList
+    model: Model, samples: Samples, row: int, lengths: Lengths, reach: Reach
 ) -> Outputs | None:
     """For their shapes, or None if the model does not take these lengths."""
-    with suppress(RuntimeError, ValueError, IndexError, AssertionError), torch.no_grad():
-        return rehearse(model, samples, row, lengths, modules)
+    errors = suppress(RuntimeError, ValueError, IndexError, AssertionError)
+    with errors, torch.no_grad(), rehearsal(reach) as own, own.following():
+        return run_one(model, samples, samples.cut(row, lengths), lengths)
     return None
 
 
-def capture(
-    model: Model,
-    samples: Samples,
-    rows: Sequence[int],
-    modules: nn.ModuleList,
-    for_any_grad: bool = False,
-) -> Graph:
-    """A graph for the first of `rows`, which is checked on the last that it serves as well."""
-    wanted = rehearse(model, samples, rows[0], None, modules)
-    if any(isinstance(m, MaskedBatchNorm) and m.training for m in modules.modules()):
-        raise RefusalError("its MaskedBatchNorm would see one sample. Use torch's batch norm")
-    graph, namespaces = None, dict[int, Any]()
+def capture(model: Model, samples: Samples, row: int, reach: Reach, purpose: Purpose) -> Graph:
+    """It has yet to pass the check."""
+    _check_modules(reach, purpose)
+    try:
+        _rehearse(model, samples, row, reach, purpose)
+    except (RefusalError, Warning):
+        raise
+    except Exception as error:
+        if purpose.owner is None:
+            raise
+        raise RefusalError(f"a sample by itself raises {error!r:.200}") from None
+    conversions = set[Conversion]()
+    with on_scratch(reach):
+        trace, form = _record(model, samples, row, reach, purpose, conversions)
     # Where int() has fixed a length, record again with an int that leaves it symbolic.
-    while graph is None or graph.trace.converting.keys() - namespaces.keys():
-        namespaces |= {} if graph is None else graph.trace.converting
-        try:
-            with on_scratch(modules, samples.device):
-                wider = _record(model, samples, rows[0], modules, for_any_grad, namespaces.values())
-            _check(wider, samples, rows[0], wanted, modules)
-        except RefusalError:
-            if graph is None:
-                raise
-        else:
-            graph = wider
-    last = [row for row in rows if graph.serves(samples.lengths[row])][-1]
-    if samples.lengths[last] != samples.lengths[rows[0]]:
-        _check(graph, samples, last, rehearse(model, samples, last, None, modules), modules)
+    while trace.conversions - conversions:
+        conversions |= trace.conversions
+        with suppress(RefusalError), on_scratch(reach):
+            trace, form = _record(model, samples, row, reach, purpose, conversions)
+    if purpose.owner is None:
+        return Graph(trace, form)
+    return _as_the_model(model, samples, row, reach, trace, form)
+
+
+def _as_the_model(
+    model: Model, samples: Samples, row: int, reach: Reach, trace: Trace, form: Any
+) -> Graph:
+    """A graph that also knows which outputs are losses, and where the others have their samples."""
+
+    def run(arguments: dict[str, Any]) -> Any:
+        return call_with(model, arguments, samples.positional)
+
+    shapes = [torch.Size(slot.example) for slot in trace.outputs]
+    habits = Habits() if all(shapes) else survey(run, [samples.alone(row)], reach)
+    with on_scratch(reach):
+        doubled = doubled_shapes(shapes, lambda: run(samples.alone(row, copies=2)), habits)
+    axes = []
+    for slot, own, twice in zip(trace.outputs, shapes, doubled, strict=True):
+        if twice is not None and sum(map(operator.ne, own, twice)) > 1:
+            raise RefusalError("an output holds each sample against each other")
+        if twice == own and own and not slot.is_fixed():
+            raise RefusalError("an output depends on the samples, but has no axis for them")
+        axes.append(None if twice == own else batch_axis(own, twice))
+    graph = Graph(trace, form, habits.losses)
+    graph.batch_axes = axes
     return graph

@@ -1,6 +1,6 @@
 """Writes in place, through any views, as steps that make new tensors."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,11 +10,19 @@ from ...._core.tracing import Operator, name_of
 from ..trace import leaves
 from ..traced import Cell, Traced, is_alias
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
 _ON_THE_SHAPE = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_"}
 _MOVING = {"expand", "unfold", "diagonal"}
+
+
+class Recording(Protocol):
+    """What a write needs of the recorder. Calls that are made within it are recorded."""
+
+    def __enter__(self) -> Any: ...
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> Any: ...
+    def run_example(self, op: Operator, arguments: dict[str, Any]) -> Any: ...
+    def refuse(self, reason: str) -> Exception: ...
+    def traced(self, value: Any) -> Any: ...
+    def wrap(self, cell: Cell) -> Traced: ...
 
 
 def link(cell: Cell, op: Operator, arguments: dict[str, Any]) -> None:
@@ -30,7 +38,7 @@ def link(cell: Cell, op: Operator, arguments: dict[str, Any]) -> None:
     cell.version = x.cell.root().version
 
 
-def as_in_torch(recorder: "Recorder", op: Operator, arguments: dict[str, Any], result: Any) -> Any:
+def as_in_torch(recorder: Recording, op: Operator, arguments: dict[str, Any], result: Any) -> Any:
     """The result of an operator that was taken apart, in the memory that torch would give it.
 
     That decides which later calls make views, and so what a write reaches.
@@ -56,20 +64,20 @@ def as_in_torch(recorder: "Recorder", op: Operator, arguments: dict[str, Any], r
     )
 
 
-def _present(recorder: "Recorder", cell: Cell) -> Traced:
+def _present(recorder: Recording, cell: Cell) -> Traced:
     """Its present value, which later writes do not reach."""
     refresh(recorder, cell)
     return recorder.wrap(Cell(cell.slot, cell.real))
 
 
-def refresh(recorder: "Recorder", cell: Cell) -> None:
+def refresh(recorder: Recording, cell: Cell) -> None:
     if cell.parent is not None and cell.view is not None and cell.version != cell.root().version:
         with recorder:
             again: Any = cell.view(_present(recorder, cell.parent))
         cell.slot, cell.real, cell.version = again.cell.slot, again.cell.real, cell.root().version
 
 
-def _write(recorder: "Recorder", cell: Cell, new: Any) -> None:
+def _write(recorder: Recording, cell: Cell, new: Any) -> None:
     if cell.parent is None or cell.view is None:
         with tracing.paused(), torch.no_grad():
             cell.real.copy_(new.cell.real.clone())
@@ -90,7 +98,7 @@ def _write(recorder: "Recorder", cell: Cell, new: Any) -> None:
     _write(recorder, cell.parent, new)
 
 
-def _new_value(recorder: "Recorder", op: Operator, arguments: dict[str, Any]) -> Any:
+def _new_value(recorder: Recording, op: Operator, arguments: dict[str, Any]) -> Any:
     if op is torch.ops.aten.bernoulli_.float or op is torch.ops.aten.bernoulli_.Tensor:
         return torch.bernoulli(
             torch.zeros_like(arguments["self"], dtype=torch.float) + arguments["p"]
@@ -104,7 +112,7 @@ def _new_value(recorder: "Recorder", op: Operator, arguments: dict[str, Any]) ->
     return pure(*args, **kwargs)
 
 
-def in_place(recorder: "Recorder", op: Operator, arguments: dict[str, Any]) -> Any:
+def in_place(recorder: Recording, op: Operator, arguments: dict[str, Any]) -> Any:
     name, (written, *others) = name_of(op), tracing.written_by(op)
     x = arguments[written]
     if tracing.is_composite(op) and tracing.out_of_place(op) is None:

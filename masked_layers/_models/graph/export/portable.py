@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from ...._core import runtime
-from ...shared.declaration import Arguments, Declaration, MaskMeans
+from ...shared.containers import Shell, closed, opened
+from ...shared.declaration import Arguments, Declaration, MaskMeans, names_in
 from ...shared.extents import included, is_numbers
 from ...shared.inputs import Role
-from ...shared.samples import SHARED, Samples, batch_first, flattened, kept, shifted
+from ...shared.moves import kept, shifted
+from ...shared.samples import SHARED, Samples, Terms, batch_first, flattened
 from ...shared.sliding.spans import find_spans
 from .. import sizes
-from ..capture.recording import capture, check_materialised, outputs_at, own_modules
+from ..capture.recording import Purpose, capture, outputs_at, reach_of
+from ..checking import fault_of
 from ..graph import Graph
 from ..lowering import Variant
 from ..program import Program
 from ..trace import RefusalError
-from .reach import in_the_way, is_threshold, reach_of
+from .lengths import in_the_way, is_threshold, lengths_served
 
 _WITH_MODES = (*nn.Dropout.__bases__, runtime.BatchNorm)
 
@@ -65,24 +68,30 @@ class Captured(nn.Module):
 
     def __init__(self, model: Any, call: "Call", samples: Samples) -> None:
         super().__init__()
-        modules, rows = own_modules(model), samples.by_size(samples.alive())
-        check_materialised(modules)
+        purpose, rows = Purpose(is_portable=True), samples.by_size(samples.alive())
+        reach = reach_of(model, samples, purpose)
         if not rows or not samples.extents:
             raise ValueError("capture needs a batch with a mask, and a sample that is not empty.")
         try:
-            graph = capture(model, samples, rows, modules, for_any_grad=True)
-            ranges = reach_of(
-                graph, lambda n: outputs_at(model, samples, rows[0], n, modules) is not None
+            graph = capture(model, samples, rows[0], reach, purpose)
+            if graph.pinned is not None:
+                reason = f"its graph would hold only where {graph.pinned}"
+                raise RefusalError(reason, graph.trace.guards[graph.pinned])
+            ranges = lengths_served(
+                graph, lambda n: outputs_at(model, samples, rows[0], n, reach) is not None
             )
             for row in rows:
                 if not graph.serves(samples.lengths[row]):
                     raise in_the_way(graph, samples.lengths[row])
+            if fault := fault_of(model, graph, Variant(), samples, rows, reach, purpose):
+                raise fault
             self._program = graph.program(Variant(is_portable=True))
         except RefusalError as refusal:
             raise RuntimeError(
                 f"masked_vmap has no single graph for the model: {refusal}. Call the batched "
                 "model itself, which then takes several graphs or runs on each sample in turn."
             ) from refusal
+        modules = _outermost(reach.called)
         shadows = [runtime.with_the_same_tensors(module) for module in modules]
         self.model = shadows.pop(0) if isinstance(model, nn.Module) else None
         self.called, self._source = nn.ModuleList(shadows), (model,)
@@ -96,7 +105,7 @@ class Captured(nn.Module):
         self._masks = [(m.name, m.axes, len(m.extents)) for m in samples.masks.values()]
         self._ranges, self._serves = ranges, _condition(graph, ranges)
         self._held, self._axes = _reader(self, graph.held), graph.axes
-        self._tree, self._is_none = graph.tree, graph.is_none
+        self._form, self._names = graph.form, names_in(call.masks)
         has_modes = any(isinstance(module, _WITH_MODES) for module in modules.modules())
         self._modes = [self.training] if has_modes else [True, False]
         self.shortest, self.longest = (
@@ -120,7 +129,7 @@ class Captured(nn.Module):
             for leaf, known in zip(found, leaves, strict=False):
                 if isinstance(known, Role):
                     tensors.append(leaf)
-                elif leaf != known[1]:
+                elif not isinstance(leaf, Shell) and leaf != known[1]:
                     raise ValueError(
                         f"The graph was captured with {name}={known[1]!r}, got {leaf!r}."
                     )
@@ -153,6 +162,7 @@ class Captured(nn.Module):
             raise RuntimeError(
                 "The graph was captured in the other of train() and eval(). Capture it again."
             )
+        given = opened(given, self._names) if any("." in name for name in self._names) else given
         tensors, widths = self._tensors(given), [0] * len(self._ranges)
         for x, role in zip(tensors, self._roles, strict=True):
             for axis, number in role.padded:
@@ -192,11 +202,17 @@ class Captured(nn.Module):
             y = y.masked_fill(is_lost.reshape(column), math.nan) if y.is_floating_point() else y
             results[0].append(y if self._has_grad else y.detach())
             results[1].append(mask & served.reshape(column))
-        return self._unflattened(results[0]), self._unflattened(results[1])
+        return self._form.filled(results[0]), self._form.of_masks().filled(results[1])
 
-    def _unflattened(self, tensors: list[Any]) -> Any:
-        leaves = [None if is_none else tensors.pop(0) for is_none in self._is_none]
-        return runtime.pytree.tree_unflatten(leaves, self._tree)
+
+def _outermost(called: Iterable[nn.Module]) -> nn.ModuleList:
+    """A function may call modules that nobody has named."""
+    found, inside = nn.ModuleList(), set[nn.Module]()
+    for module in called:
+        if module not in inside:
+            found.append(module)
+            inside.update(module.modules())
+    return found
 
 
 def _one_or_all(values: list[Any]) -> Any:
@@ -207,9 +223,8 @@ def _without_values(samples: Samples, row: int) -> dict[str, Any]:
     """A call to capture the graph again. A pickle should not hold anybody's data."""
     lengths = samples.lengths[row]
     values = samples.arguments([torch.zeros_like(x.detach()) for x in samples.cut(row)], lengths)
-    return {name: values.get(name) for name in samples.given} | {
-        name: samples.full_mask(name, lengths) for name in samples.masks
-    }
+    masks = {name: samples.full_mask(name, lengths) for name in samples.masks}
+    return dict(closed({name: values.get(name) for name in samples.given} | masks))
 
 
 class Call(NamedTuple):
@@ -220,7 +235,7 @@ class Call(NamedTuple):
 
 def capture_portable(model: Any, call: Call, given: dict[str, Any]) -> Captured:
     arguments = Arguments(model.forward if isinstance(model, nn.Module) else model, call.masks)
-    samples = Samples(given, call.positional, call.masks, call.means, arguments.added)
+    samples = Samples(opened(given, names_in(call.masks)), Terms(*call, arguments.added))
     leading = list(given)[: call.positional]
     leading += takewhile(given.__contains__, arguments.positional[call.positional :])
     leading += [name for name in arguments.added if name in given and name not in leading]
@@ -233,7 +248,8 @@ def capture_portable(model: Any, call: Call, given: dict[str, Any]) -> Captured:
 
 def captured_again(model: Any, call: Any, given: dict[str, Any], has_grad: bool) -> Captured:
     """Pickles name this function."""
-    held = next(own_modules(model).parameters(), None)
+    owner = getattr(model, "__self__", model)
+    held = next(owner.parameters(), None) if isinstance(owner, nn.Module) else None
     if held is not None:
         given = runtime.pytree.tree_map_only(Tensor, lambda x: x.to(held.device), given)
     with torch.set_grad_enabled(has_grad):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...._core.tracing import name_of
 from ...._functional.costs import Costs, costs_on
-from ...shared.loop import Lengths
+from ...shared.samples import Lengths
 from ..sizes import evaluate
 from ..trace import Step, Trace
 from .lowering import skips
@@ -59,6 +59,15 @@ class Estimate:
     def _evaluate(self, lengths: Lengths) -> list[int]:
         given = dict(zip(self._symbols, lengths, strict=True))
         return [evaluate(total, given) for total in self._sums]
+
+    def share_skipped(self, each: Sequence[Lengths], widths: Lengths, packs: str | None) -> float:
+        longest = self._at(tuple(map(max, zip(*each, strict=True))))
+        own = list(map(sum, zip(*map(self._at, each), strict=True)))
+        rows = own[0] if packs else len(each) * longest[0]
+        single = own[1] if packs == "samples" else len(each) * longest[1]
+        return (
+            1 - (rows + single) / whole if (whole := len(each) * sum(self._at(widths)[:2])) else 0.0
+        )
 
     def cheapest(self, each: Sequence[Lengths], widths: Lengths) -> str | None:
         """ "rows", "samples", or None for the padded batch as it is."""

@@ -128,7 +128,8 @@ class PackedLowering(Lowering):
             return packing_of(self.batch, size).total if isinstance(value, Expr) else value
 
         y = call.run(**map_arguments(own, call.arguments))
-        self.batch.results += [y] * (call.name == "batch_norm" and call.arguments["training"])
+        if call.name == "batch_norm" and call.arguments["training"]:
+            self.batch.results.append(y)
         parts = [y] if len(call.results) == 1 else [y[n] for n in range(len(call.results))]
         return [Unpadded(self.batch, *pair) for pair in zip(call.results, parts, strict=True)]
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from ...shared.loop import Lengths
+from ...shared.samples import Lengths
 from .. import sizes
 from ..graph import Graph
 from ..sizes import Expr
@@ -72,7 +72,7 @@ def _range_of(
     return shortest, longest
 
 
-def reach_of(graph: Graph, takes: Callable[[Lengths], bool]) -> list[tuple[int, int | None]]:
+def lengths_served(graph: Graph, takes: Callable[[Lengths], bool]) -> list[tuple[int, int | None]]:
     """The shortest and the longest length of each extent. `takes` runs the model itself."""
     ranges = [_range_of(graph, number, takes) for number in range(len(graph.trace.lengths))]
     tried = [

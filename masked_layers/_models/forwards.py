@@ -1,0 +1,213 @@
+"""What stands in for the `forward` of a masked model's modules."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core import runtime
+from .eager.apart import Apart
+from .eager.layout import UnsureError
+from .eager.tracker import current, watched_by
+from .entry import Entry
+from .shared import as_the_model, loop, ranks
+from .shared.containers import opened
+from .shared.declaration import Declaration, MaskMeans
+from .shared.habits import Habits, survey
+from .shared.reach import Reach
+from .shared.rehearsal import is_rehearsing
+from .shared.settings import Settings
+from .shared.trees import tensors_in
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[Settings] = []  # of the models that this thread is inside of
+
+
+_thread = _Thread()
+
+
+class AloneForward:
+    """For a submodule that runs alone. Pickles name this class."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.inner = module, vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.inner or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (tracker := current()) is None:
+            return self.__wrapped__(*args, **kwargs)
+        with watched_by(None):
+            try:
+                apart = Apart(tracker, (args, kwargs))
+                if apart.rows and apart.lengths:
+                    return self._run_apart(apart)
+            except UnsureError:  # the call that lost the layout has said so
+                pass
+        return self.__wrapped__(*args, **kwargs)
+
+    def _run_apart(self, apart: Apart) -> Any:
+        def run(own: Any) -> Any:
+            return self.__wrapped__(*own[0], **own[1])
+
+        if ranks.is_distributed() and any(map(ranks.is_sharded, list(self.module.modules())[1:])):
+            raise RuntimeError(ranks.NO_LOOP)
+        first, modules = apart.rows[0], self.module.modules()
+        results = loop.run_each(lambda row: run(apart.arguments(row)), apart.rows, (), modules)
+        shapes = [y.shape for y in tensors_in(results[first])]
+        is_wider = any(max(holds.each) < holds.size for holds in apart.lengths)
+        habits = Habits()
+        if is_wider or not as_the_model.are_batch_first(shapes):  # so that it has to be probed
+            habits = self._habits(run, apart, tuple(map(len, shapes)))
+        return as_the_model.join_results(
+            results,
+            len(apart.order),
+            lambda **options: run(apart.arguments(first, **options)),
+            is_wider,
+            habits,
+            apart.noted,
+            is_asked=True,
+        )
+
+    def _habits(self, run: Callable[[Any], Any], apart: Apart, form: tuple[int, ...]) -> Habits:
+        known, key = vars(self).setdefault("_known", {}), (self.module.training, form)
+        if key not in known:
+            reach = Reach(self.module, self.inner, entered=self.module)
+            known[key] = survey(run, [apart.arguments(apart.rows[0])], reach)
+        return known[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "inner": self.inner}
+
+
+class MaskedForward:
+    """For a way into the model. Pickles name this class."""
+
+    # For a pickle that was made before there were options.
+    mask_means: MaskMeans = "included"
+    is_alone = False
+    is_inner = False  # whether it is a submodule of the one that mask_model was given
+    has_had_a_mask = False
+    covered: Declaration | None = None
+    name = "mask"  # the first mask's
+
+    def __init__(self, model: nn.Module, inner: Callable[..., Any] | None) -> None:
+        self.model, self.inner, self.settings = model, inner, Settings()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_entry"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"settings": Settings()} | state)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.covered or [self.name])
+
+    def stock(self) -> Callable[..., Any]:
+        return self.inner or type(self.model).forward.__get__(self.model)
+
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it, also for a model that is given no mask."""
+        return type(self.model).forward.__code__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers read it to choose the columns that they pass."""
+        signature, keyword = inspect.signature(self.stock()), inspect.Parameter.KEYWORD_ONLY
+        added = [inspect.Parameter(n, keyword, default=None) for n in self._entry.arguments.added]
+        parameters = sorted([*signature.parameters.values(), *added], key=lambda p: p.kind)
+        return signature.replace(parameters=parameters)
+
+    @functools.cached_property
+    def _entry(self) -> Entry:
+        masks, options = self.covered or self.name, (self.mask_means, self.settings, self.is_alone)
+        return Entry(self.model, self.stock(), masks, *options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            may_have_a_mask = len(args) > 1 or any(n in kwargs or "." in n for n in self.names)
+            if self.is_inner or not may_have_a_mask:
+                return self.stock()(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                _tell_uncompiled(self)
+        return self._call_with_mask(args, kwargs)
+
+    @runtime.uncompiled
+    def _call_with_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry, settings, outer = self._entry, self.settings, current()
+        if self.is_inner and (outer is not None or any(own is settings for own in _thread.entered)):
+            return self.stock()(*args, **kwargs)
+        given = entry.arguments.bind(args, kwargs)
+        positional = sum(name not in entry.arguments.added for name in list(given)[: len(args)])
+        values = opened(given, self.names)
+        found = [values[name] for name in self.names if values.get(name) is not None]
+        if self.is_inner and not (found and self._is_a_padding_mask(found[0], given)):
+            return self.stock()(*args, **kwargs)
+        is_given = bool(found) or any(name in given for name in entry.arguments.added)
+        self.has_had_a_mask |= is_given
+        settings.has_seen_a_mask |= is_given
+        # Without the mask, it leaves the work to a submodule that is given one.
+        is_in_charge = self.has_had_a_mask or self.name in entry.arguments.named
+        if is_in_charge:
+            _thread.entered.append(settings)
+        try:
+            if not found or (outer is not None and outer.layout(found[0]).is_mask):
+                result = entry.without_masking(given, positional)
+            else:
+                check_eager(self.model, found[0])
+                with watched_by(None):
+                    result = entry.run(given, positional)
+        finally:
+            if is_in_charge:
+                _thread.entered.pop()
+        if not (settings.has_seen_a_mask or outer is not None or is_rehearsing()):
+            self._tell_unmasked(given)
+        return result
+
+    def _is_a_padding_mask(self, mask: Any, given: Mapping[str, Any]) -> bool:
+        """A submodule may take another kind of mask by the same name, such as `[N, 1, L, L]`."""
+        if self.mask_means in ("lengths", "fractions") or not isinstance(mask, Tensor):
+            return True
+        inputs = [x for own in given.values() for x in tensors_in(own) if x is not mask]
+        is_covered = self.covered is None or any(
+            name.partition(".")[0] in given for own in self.covered.values() for name in own
+        )
+        return mask.ndim == 2 and is_covered and any(len(mask) in x.shape[:2] for x in inputs)
+
+    def _tell_unmasked(self, given: dict[str, Any]) -> None:
+        first = next((x for x in tensors_in(given) if x.ndim > 1), None)
+        if first is not None and runtime.is_eager() and len(first) > 1:
+            self.settings.tell(
+                "unmasked",
+                f"mask_model has no effect on {type(self.model).__name__} so far: it gets a batch "
+                f"with the arguments {list(given)}, but has never been given {self.name}. Check "
+                "that name, and that your tokenizer or processor returns the mask.",
+            )
+
+
+@runtime.uncompiled
+def _tell_uncompiled(forward: MaskedForward) -> None:
+    """To compile a model on padded batches, use masked_vmap."""
+    forward.settings.tell(
+        "compiled",
+        f"torch.compile leaves {type(forward.model).__name__} in eager mode while mask_model "
+        "follows its mask. To compile a model on padded batches, use masked_vmap.",
+    )
+
+
+def check_eager(model: nn.Module, mask: Any) -> None:
+    if not runtime.is_eager() or (isinstance(mask, Tensor) and mask.is_meta):
+        raise RuntimeError(
+            f"The mask inside {type(model).__name__} is followed in eager mode only, and not under "
+            "export, tracing or torch.func. For those, use masked_vmap(model, masks).capture(...)."
+        )

@@ -1,0 +1,125 @@
+"""transformers' conventions. These are the only names of arguments that decide anything.
+
+`generate` and the collators add inputs that the user never sees, and so cannot declare.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .declaration import Declaration
+from .samples import Samples
+from .trees import tensors_in
+
+POSITIONS = "position_ids"
+LAST_COLUMNS = "logits_to_keep"
+# The inputs that go with each mask, and their padded axis.
+COVERED = {
+    "attention_mask": {
+        "input_ids": 1,
+        "inputs_embeds": 1,
+        "token_type_ids": 1,
+        POSITIONS: -1,
+        "labels": 1,
+        "shift_labels": 1,
+        "special_tokens_mask": 1,
+        "global_attention_mask": 1,
+        "encoder_outputs.last_hidden_state": 1,
+    },
+    "decoder_attention_mask": {
+        "decoder_input_ids": 1,
+        "decoder_inputs_embeds": 1,
+        "decoder_position_ids": -1,
+        "labels": 1,
+    },
+}
+
+
+def belongs_elsewhere(name: str, mask: str, given: Collection[str], taken: Collection[str]) -> bool:
+    """Whether an input goes with another sequence. `taken` are the names that the model takes."""
+    own = mask.partition("_")[0]
+    others = {"decoder", *(n.partition("_")[0] for n in given if n.endswith("_mask"))}
+    others -= {own, "attention", "input", "position", "token"}
+    first = name.partition("_")[0]
+    has_decoder = "decoder" in others and any(n.startswith("decoder_") for n in (*given, *taken))
+    is_shared = first == "decoder" or sum(n.partition("_")[0] == first for n in given) > 1
+    return (first in others and is_shared) or (name == "labels" and has_decoder)
+
+
+def dotted_names(given: Mapping[str, Any]) -> list[str]:
+    """Those of the table that reach into an argument of this call."""
+    is_given = isinstance(given.get("encoder_outputs"), Mapping)
+    return ["encoder_outputs.last_hidden_state"] if is_given else []
+
+
+def completed(
+    declared: Declaration, given: Mapping[str, Any], taken: Collection[str]
+) -> Declaration:
+    """With the inputs of the table that have their mask's length, and that nothing covers yet."""
+    named, whole = {name for covered in declared.values() for name in covered}, dict(declared)
+    for mask in declared.keys() & COVERED.keys():
+        width = given[mask].shape[-1] if isinstance(given.get(mask), Tensor) else None
+        for name, axis in COVERED[mask].items():
+            found = tensors_in(given.get(name)) if name in given and name not in named else []
+            is_long = all(x.ndim > 1 and x.shape[axis] == width for x in found)
+            is_own = not belongs_elsewhere(name, mask, given, taken)
+            if (
+                found
+                and is_long
+                and is_own
+                and (name != "labels" or _are_by_position(found[0], given))
+            ):
+                whole[mask] = whole[mask] | {name: (axis,)}
+    return whole
+
+
+def _are_by_position(labels: Tensor, given: Mapping[str, Any]) -> bool:
+    """Floats `[N, K]` are those of K classes, and a waveform's labels are its transcript."""
+    has_tokens = any(given.get(name) is not None for name in ("input_ids", "inputs_embeds"))
+    return not labels.is_floating_point() and (has_tokens or "decoder_attention_mask" in given)
+
+
+def counts_the_padding(name: str, x: Tensor) -> bool:
+    """Whether it holds the positions 0, 1, 2... of the padded row."""
+    return name == POSITIONS and bool((x == torch.arange(x.shape[-1], device=x.device)).all())
+
+
+def with_own_positions(samples: Samples) -> Samples:
+    """Positions 0, 1, 2... of the padded row mean a sample's own, also if it starts later."""
+    if POSITIONS not in samples.names:
+        return samples
+    x, role = samples.given[POSITIONS], samples.roles[samples.names.index(POSITIONS)]
+    starts = samples.extents[role.padded[-1][1]].starts if role.padded else ()
+    if not (starts and x.ndim == 2 and counts_the_padding(POSITIONS, x)):
+        return samples
+    own = (x - torch.tensor(starts, device=x.device)[:, None]).clamp_min(0)
+    return samples.with_values({POSITIONS: own})
+
+
+def keeps_last_columns(given: Mapping[str, Any]) -> bool:
+    """Those are the padded batch's, which no sample has by itself."""
+    return isinstance(count := given.get(LAST_COLUMNS), Tensor) or bool(count)
+
+
+def with_all_columns(samples: Samples) -> Samples:
+    return samples.with_values({LAST_COLUMNS: 0}) if keeps_last_columns(samples.given) else samples
+
+
+def has_a_filled_cache(given: Mapping[str, Any]) -> bool:
+    cache = given.get("past_key_values")
+    return hasattr(cache, "get_seq_length") and int(cache.get_seq_length()) > 0  # type: ignore[union-attr]
+
+
+def has_own_positions(mask: Any, given: Mapping[str, Any]) -> bool:
+    """Whether a step from a cache places each new token as it would without the padding."""
+    if not (isinstance(mask, Tensor) and mask.ndim == 2):
+        return False
+    if given.get("encoder_outputs") is not None:  # the mask is the source's, which does not grow
+        return True
+    if not isinstance(positions := given.get(POSITIONS), Tensor):
+        return bool((mask[:, 1:] >= mask[:, :-1]).all())  # with left padding, no gap arises
+    is_new = mask[:, -positions.shape[-1] :].bool()
+    own = mask.long().cumsum(1)[:, -positions.shape[-1] :] - 1
+    return bool(((positions == own) | ~is_new).all())
