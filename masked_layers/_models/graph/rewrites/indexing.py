@@ -64,7 +64,7 @@ def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) 
     y, indices, axes, place = _to_front(x, indices)
     flat: Any = 0
     for index, size in zip(indices, y.shape, strict=False):
-        flat = flat * size + index.long() % size
+        flat = flat * size + steps(size, x)[index.long()]  # which raises if it lies beyond
     rest, rank = y.shape[len(axes) :], flat.ndim
     values = values.reshape(values.shape[max(values.ndim - rank - len(rest), 0) :])
     values = values.expand([*rest[:place], *flat.shape, *rest[place:]])
@@ -113,6 +113,16 @@ for _name in ("gather.default", "scatter.src", "scatter_add.default", "scatter_r
 @rewrite("scatter.value")
 def _scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return x.scatter(dim, index, scalar(value, x.device, x.dtype).expand(index.shape))
+
+
+@rewrite("index_fill.int_Tensor index_fill.int_Scalar")
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """An index that is repeated counts once, in the gradient of `value` too."""
+    own = torch.atleast_1d(x)
+    is_filled = own.new_zeros(own.shape[dim], dtype=torch.int64)
+    is_filled = is_filled.index_put((index.reshape(-1),), is_filled.new_ones(())) > 0
+    is_filled = is_filled.reshape(-1, *[1] * (own.ndim - 1 - dim % own.ndim))
+    return torch.where(is_filled, scalar(value, x.device, x.dtype), own).reshape(x.shape)
 
 
 @rewrite("take_along_dim.default")

@@ -103,7 +103,9 @@ def _arange(start: Any, end: Any, *rest: Any) -> Any:
 
 @rewrite("arange.default")
 def _arange_to(end: Any, *options: Any) -> Any:
-    return _arange(0, end, *options) if isinstance(end, torch.SymFloat) else NotImplemented
+    if not _is_float(end):
+        return NotImplemented
+    return torch.arange(0, end, dtype=options[0], device=options[2])
 
 
 @rewrite("eye.default eye.m")
@@ -114,10 +116,14 @@ def _eye(rows: Any, *rest: Any) -> Any:
 
 
 @rewrite("one_hot")
-def _one_hot(x: Tensor, classes: Any) -> Any:
-    if not is_ragged(classes) and classes < 0:
-        classes = int(x.max()) + 1
-    return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
+def one_hot(x: Tensor, num_classes: Any) -> Any:
+    if not is_ragged(num_classes) and num_classes < 0:
+        num_classes = int(x.max()) + 1
+    steps = torch.arange(num_classes, device=x.device)
+    known = steps.index_select(0, x.reshape(-1)).reshape(
+        x.shape
+    )  # or else it raises, as torch does
+    return (known.unsqueeze(-1) == steps).long()
 
 
 @rewrite("_conj")

@@ -242,7 +242,8 @@ def _pad_circular(x: Tensor, pad: list[Any]) -> Tensor:
 @rewrite("pad")
 def _pad(x: Tensor, pad: list[Any], mode: str, value: Any) -> Tensor:
     if mode == "constant":
-        return torch.constant_pad_nd(x, pad, value or 0)
+        is_whole = not (x.is_floating_point() or x.is_complex())  # torch hands on a float
+        return torch.constant_pad_nd(x, pad, int(value or 0) if is_whole else value or 0)
     return _pad_circular(x, pad) if mode == "circular" else _pad_from_within(mode, x, pad)
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..registry import axes_of, is_one, is_ragged, rewrite
 
+_MOST_COORDINATES = 4
+
 
 def _is_across(x: Tensor, dim: Any) -> bool:
     return is_ragged(*[x.shape[axis] for axis in axes_of(dim, x.ndim)])
@@ -154,16 +156,28 @@ def _glu(x: Tensor, dim: int) -> Any:
 
 
 @rewrite("cdist _cdist_forward")
-def _cdist(a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
+def _cdist(a: Tensor, b: Tensor, order: float, _: Any) -> Any:
+    """Coordinates' differences take little room, and torch's kernel has no second derivative."""
+    if not is_ragged(a.shape[-1]) and a.shape[-1] > _MOST_COORDINATES:
+        return NotImplemented
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
 
 
 @rewrite("cosine_similarity")
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
-    a, b = torch.broadcast_tensors(a, b)
-    return math.prod(  # type: ignore[union-attr]
-        x / torch.linalg.vector_norm(x, 2, dim, True).clamp_min(eps) for x in (a, b)
-    ).sum(dim)
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, True)
+        return x / (norm.detach().clamp_min(eps) + (norm - norm.detach()))  # as torch's gradient
+
+    return torch.mul(*map(unit, torch.broadcast_tensors(a, b))).sum(dim)
+
+
+@rewrite("renorm.default")
+def _renorm(x: Tensor, order: float, dim: int, most: float) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    norm = torch.linalg.vector_norm(wide, order, [a for a in _all(x) if a != dim % x.ndim], True)
+    is_large = norm > most
+    return (wide * (most / (norm.where(is_large, 1) + 1e-7)).where(is_large, 1)).to(x.dtype)
 
 
 @rewrite("nll_loss_nd nll_loss.default nll_loss2d.default")

@@ -13,6 +13,7 @@ from ...._core.dtypes import worst_value
 from ...shared.sliding.windows import Window, per_axis
 from ..registry import is_one, is_ragged, rewrite
 from ..rules.windows import pool_windows
+from ..traced import slot_of
 from .making import scalar
 from .moving import steps, unfold
 
@@ -37,12 +38,32 @@ def _is_inside(x: Tensor, windows: Sequence[Window]) -> bool:
     return not any(is_ragged(n) and _overhang(w) for w, n in zip(windows, x.shape[2:], strict=True))
 
 
+def _are_huge(x: Tensor, windows: Sequence[Window]) -> bool:
+    """Whether padding would multiply the input, as for a global pool with `ceil_mode`."""
+    sizes = zip(windows, slot_of(x).example[2:], strict=True)
+    return any(_overhang(w) > 2 * size for w, size in sizes) and all(
+        w.dilation == 1 for w in windows
+    )
+
+
+def _within(x: Tensor, windows: Sequence[Window]) -> list[tuple[Tensor, Tensor]]:
+    """For `_pool_by`, with no window wider than the input."""
+    places = []
+    for w, size in zip(windows, x.shape[2:], strict=True):
+        low = steps(w.outputs(size), x, 1) * w.stride - w.before
+        own = low.clamp_min(0) + steps(torch.sym_min(size, w.kernel), x)
+        places.append((own, (own < low + w.kernel) & (own < size)))
+    return places
+
+
 def _max_pool(rank: int, x: Tensor, *options: Any) -> Any:
     pool, windows = getattr(F, f"max_pool{rank}d"), pool_windows(rank, "max", options)
     if x.ndim == rank + 1:
         return pool(x[None], *options)[0]
     if _is_inside(x, windows):
         return NotImplemented
+    if _are_huge(x, windows):
+        return _pool_by(x, _within(x, windows), True)[0]
     return pool(_padded(x, windows, worst_value(x.dtype, True)), *options[:2], 0, options[3])
 
 
@@ -53,32 +74,37 @@ def _average_pool(rank: int, x: Tensor, *options: Any) -> Any:
     if _is_inside(x, windows):
         return NotImplemented
     counts_padding, divisor = (*options[4:], None)[:2]
-    y = pool(_padded(x, windows, 0), *options[:2])
+    work = torch.promote_types(x.dtype, torch.float32)
     count: Any = 1
-    if divisor is None and counts_padding and not options[3]:
-        return y
+    if _are_huge(x, windows):
+        y, volume = _pool_by(x, places := _within(x, windows), False), scalar(1, x.device, work)
+        for axis, (_, is_inside) in enumerate(places, 2):
+            volume = volume * is_inside.sum(1).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    else:
+        y = pool(_padded(x, windows, 0), *options[:2])
+        if divisor is None and counts_padding and not options[3]:
+            return y
+        volume = scalar(math.prod(w.kernel for w in windows), x.device, work)
     for axis, window in enumerate(windows, 2):
         margin = window.before if counts_padding else 0
         low = steps(y.shape[axis], x, x.ndim - 1 - axis) * window.stride - window.before
         count = count * (
             (low + window.kernel).clamp_max(x.shape[axis] + margin) - low.clamp_min(-margin)
         )
-    volume = scalar(
-        math.prod(w.kernel for w in windows), x.device, torch.promote_types(x.dtype, torch.float32)
-    )
     return (y * (volume / (count if divisor is None else divisor))).to(x.dtype)
 
 
 def _pool_by(x: Tensor, places: Sequence[tuple[Tensor, Tensor]], is_max: bool) -> Any:
     """Along each trailing axis, by `[outputs, window]` positions and whether they count."""
-    first, indices, stride = x.ndim - len(places), None, 1
+    first, indices, stride, dtype = x.ndim - len(places), None, 1, x.dtype
     for axis, (own, is_inside) in reversed(list(enumerate(places, first))):
         size, after = x.shape[axis], [1] * (x.ndim - 1 - axis)
         own = own.clamp(0, size - 1)
         where: Any = (*[slice(None)] * axis, own)
         is_inside = is_inside.reshape([*is_inside.shape, *after])
         if not is_max:
-            x = x[where].where(is_inside, 0).sum(axis + 1) / is_inside.sum(1)
+            work = torch.promote_types(dtype, torch.float32)
+            x = x[where].where(is_inside, 0).sum(axis + 1, dtype=work) / is_inside.sum(1)
             continue
         found = own.reshape([*own.shape, *after]) * stride + (
             0 if indices is None else indices[where]
@@ -87,7 +113,7 @@ def _pool_by(x: Tensor, places: Sequence[tuple[Tensor, Tensor]], is_max: bool) -
         x, best = windows.max(axis + 1)
         indices = found.expand(windows.shape).gather(axis + 1, best.unsqueeze(axis + 1))
         indices, stride = indices.squeeze(axis + 1), stride * size
-    return (x, indices) if is_max else x
+    return (x, indices) if is_max else x.to(dtype)
 
 
 def _max_pool_with_indices(rank: int, x: Tensor, *options: Any) -> Any:

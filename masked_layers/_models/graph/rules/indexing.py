@@ -5,13 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._core.runtime import assert_without_waiting, is_free_to_read
 from ..registry import as_first, broadcast, is_ragged, rule, with_size
-from ..sizes import Expr
+from ..sizes import Expr, Size
 from ..values import Call, Data, Value
+
+
+def _raise_unless(are_inside: Tensor) -> None:
+    message = "An index is out of bounds for its sample, which would raise without its padding too."
+    if not is_free_to_read(are_inside):
+        assert_without_waiting(are_inside.all(), message)
+    elif not are_inside.all():
+        raise IndexError(message)
+
+
+def _check_bounds(call: Call, index: Value, size: Size, may_wrap: bool = False) -> None:
+    """The padded axis would take an index that the sample's own does not."""
+    batch = call.batch
+    if isinstance(size, Expr) and not batch.is_full:
+        own, places = batch.each(size, index.rank), index.filled(0).batched()
+        are_inside = (places < own) & (places >= (-own if may_wrap else 0))
+        batch.results.append(batch.call(_raise_unless, are_inside | (own == 0)))
 
 
 @rule("index_select.default", lambda _, x, dim, index: with_size(x.shape, dim, *index.shape))
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> list[Value]:
+    _check_bounds(call, index, x.shape[dim])
     index = index.filled(0, may_share=True)
     if not index.is_batched:
         return call.give(x.data.index_select(x.axis(dim), index.data), x.is_batched, x.is_tame)
@@ -27,6 +46,10 @@ def _embedded(
 
 @rule("embedding", _embedded)
 def _embedding(call: Call, weight: Value, ids: Value, *_: Any) -> list[Value]:
+    if call.arguments["sparse"] and ids.is_padded:  # whose gradient lists each row that was read
+        first = ids.batched()[(slice(None), *[slice(1)] * ids.rank)]
+        own = call.batch.call(torch.where, call.batch.mask(ids.shape), ids.data, first)
+        return call.give(call.run(weight, own), True, True)
     ids = ids.filled(0, may_share=True)
     return call.give(call.run(weight, ids), ids.is_batched, True)
 
@@ -42,6 +65,7 @@ def _within(call: Call, x: Value, index: Value, but: int | None) -> Data:
 
 @rule("gather.default", lambda _, x, dim, index, *__: index.shape)
 def _gather(call: Call, x: Value, dim: int, index: Value, *_: Any) -> list[Value]:
+    _check_bounds(call, index, x.shape[dim])
     y = _within(call, x, index, dim).gather(dim + 1, index.filled(0, True).batched())
     return call.give(y, True, x.is_tame)
 
@@ -57,6 +81,7 @@ def _index(call: Call, x: Value, indices: list[Value]) -> list[Value]:
     shape, example = call.out.shape[:rank], call.out.example[:rank]
     places, is_batched = [], x.is_batched
     for index, size in zip(indices, x.shape, strict=False):
+        _check_bounds(call, index, size, may_wrap=True)
         index = index.towards(shape, example).filled(0, may_share=True)
         places.append(index.with_rank(rank))
         is_batched |= index.is_batched
@@ -72,6 +97,7 @@ def _index(call: Call, x: Value, indices: list[Value]) -> list[Value]:
 @rule("scatter.src scatter_add.default scatter_reduce.two", as_first)
 def _scatter(call: Call, x: Value, dim: int, index: Value, source: Value, *_: Any) -> list[Value]:
     batch, is_plain = call.batch, call.name != "scatter_reduce"
+    _check_bounds(call, index, x.shape[dim])
     if call.needs_grad and not is_plain:
         x, source = x.filled(1), source.filled(1)
     data, places = x.batched(), index.batched()

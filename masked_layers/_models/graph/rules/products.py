@@ -98,3 +98,22 @@ def grouped_product(call: Call, x: Value, weights: Value, ends: Value, *_: Any) 
     order = groups.flatten().argsort()
     y = call.run(x.filled(0).batched().flatten(0, 1)[order], weights, own.sum(0).int())
     return call.give(y[order.argsort()].reshape(call.widths(True)), True, False)
+
+
+def _distances(_: Any, a: Tensor, b: Tensor, *__: Any) -> list[Any]:
+    return [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]]
+
+
+@rule("cdist _cdist_forward", _distances)
+def _cdist(call: Call, a: Value, b: Value, order: float, _: Any) -> list[Value]:
+    """Without the matrix product, whose rounding torch would choose by the padded size."""
+    leading, example, rank = call.out.shape[:-2], call.out.example[:-2], len(call.out.shape)
+    sides = [x.towards([*leading, *x.shape[-2:]], [*example, *x.slot.example[-2:]]) for x in (a, b)]
+    one, other = (x.tamed(call.needs_grad).with_rank(rank) for x in sides)
+    if call.batch.is_portable:  # ONNX has no such kernel, and a compiler fuses the differences
+        y = call.batch.call(
+            torch.linalg.vector_norm, one.unsqueeze(-2) - other.unsqueeze(-3), order, -1
+        )
+    else:
+        y = call.batch.call(torch.cdist, one, other, order, "donot_use_mm_for_euclid_dist")
+    return call.give(y, any(x.is_batched for x in sides), False)
