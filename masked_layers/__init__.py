@@ -7,7 +7,7 @@ from ._batching import LengthBatchSampler
 from ._functional.attention import masked_attention
 from ._functional.masks import lengths_to_mask, pair_mask, segment_ids
 from ._functional.order import masked_amax, masked_amin, masked_argmax, masked_argmin, masked_median
-from ._functional.packing import fill_padding, pad_sequences, repad, unpad
+from ._functional.packing import fill_padding, pad_sequences, repad, unpad, unpad_sequences
 from ._functional.patterns import masked_reduce
 from ._functional.pooling import masked_pool
 from ._functional.products import masked_norm, masked_prod
@@ -103,6 +103,7 @@ __all__ = [
     "tensor_utils",
     "unmask_model",
     "unpad",
+    "unpad_sequences",
     "use_kernels",
     "window_mask",
     "window_scales",

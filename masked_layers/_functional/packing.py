@@ -1,5 +1,6 @@
 """Select, scatter and fill, all with true meaning included."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from numbers import Real
@@ -227,3 +228,66 @@ def pad_sequences(
         packed = torch.cat([item.movedim(axes, front).flatten(0, front[-1]) for item in listed])
     padded = repad(packed, mask, value).movedim([a + 1 for a in front], [a + 1 for a in axes])
     return padded.contiguous(), mask
+
+
+def unpad_sequences(
+    x: Tensor, mask: Tensor | None, *, dim: int | Sequence[int] = 0
+) -> list[Tensor]:
+    """The inverse of `pad_sequences`: each sample without its padding. Gradients flow back to `x`.
+
+    Args:
+        x: `[B, ...]`.
+        mask: Over the batch and the axes that vary, such as `[B, L]` or `[B, H, W]`, or with the
+            rank of `x`, as `masked_vmap` returns it. One `[B, L]` also serves several axes, as of
+            pairs. Holes are closed. An accelerator waits for it.
+        dim: The axis or axes of one item that vary.
+
+    Returns:
+        A list of `B` tensors. One without holes is a view of `x`.
+
+    Example:
+        >>> unpad_sequences(torch.tensor([[1, 3, 0], [2, 4, 9]]), lengths_to_mask([2, 3]))
+        [tensor([1, 3]), tensor([2, 4, 9])]
+    """
+    check_values("x", x, min_rank=2)
+    axes = sorted(resolve_dim(dim, x.ndim - 1))
+    if mask is None:
+        return list(x.unbind())
+    kept = _over_the_axes(mask, x, axes)
+    lines = [
+        kept.movedim(axis, -1).flatten(1, -2).any(1) if kept.ndim > 2 else kept
+        for axis in range(1, kept.ndim)
+    ]
+    if not torch.equal(kept.flatten(1).sum(1), torch.stack([own.sum(1) for own in lines]).prod(0)):
+        raise ValueError(
+            "mask must include whole rows and columns, or a sample has no shape of its own. For a "
+            "flat list of the included entries, use unpad."
+        )
+    items = list(x.unbind())
+    for axis, line in zip(axes, lines * len(axes), strict=False):
+        items = [_included_part(item, axis, own) for item, own in zip(items, line, strict=True)]
+    return items
+
+
+def _over_the_axes(mask: Tensor, x: Tensor, axes: list[int]) -> Tensor:
+    """On the CPU, as `[B, *widths]`, or as `[B, L]` for several axes of that width."""
+    check_values("mask", mask, min_rank=2)
+    kept, wanted = as_bool(mask.cpu()), [len(x), *[x.shape[axis + 1] for axis in axes]]
+    own = [size for axis, size in enumerate(kept.shape) if axis - 1 in axes or not axis]
+    if kept.ndim == x.ndim and own == wanted and kept.numel() == math.prod(wanted):
+        return kept.reshape(wanted)
+    is_shared = kept.ndim == 2 and [len(kept), *[kept.shape[1]] * len(axes)] == wanted
+    if not (is_shared or list(kept.shape) == wanted):
+        raise ValueError(
+            f"mask must have the shape {wanted} for x of shape {list(x.shape)} and dim={axes}, got "
+            f"{list(mask.shape)}. dim names the axes of one item that vary, without the batch axis."
+        )
+    return kept
+
+
+def _included_part(item: Tensor, axis: int, line: Tensor) -> Tensor:
+    places = line.nonzero().flatten()
+    start, end = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
+    if end - start == len(places):
+        return item.narrow(axis, start, end - start)
+    return item.index_select(axis, send(places, item.device))

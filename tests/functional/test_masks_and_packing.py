@@ -111,3 +111,35 @@ def test_cleaning_the_input_repairs_a_parameters_gradient():
 def test_errors_teach(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize(
+    ("shapes", "dim"),
+    [
+        ([(3,), (0,), (5,)], 0),
+        ([(2, 4), (2, 1)], -1),
+        ([(3, 2, 5), (3, 4, 1)], (1, 2)),
+        ([(2, 2, 3), (4, 4, 3)], (0, 1)),
+    ],
+)
+def test_unpad_sequences_undoes_pad_sequences(shapes, dim, side):
+    items = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    x, mask = ml.pad_sequences(items, dim=dim, padding_side=side, multiple_of=4, value=torch.nan)
+    found = ml.unpad_sequences(x, mask, dim=dim)
+    assert_close(found, items)
+    assert_close(torch.autograd.grad(found, items, items), items)
+
+
+def test_unpad_sequences_takes_holes_pairs_and_the_masks_of_masked_vmap():
+    x, mask = torch.arange(18).view(2, 3, 3), torch.tensor([[1, 0, 1], [0, 1, 0]])
+    assert [own.tolist() for own in ml.unpad_sequences(x, mask, dim=(0, 1))] == [
+        [[0, 2], [6, 8]],
+        [[13]],
+    ]
+    assert ml.unpad_sequences(x, mask[:, None], dim=1)[1].tolist() == [[10], [13], [16]]
+    assert_close(ml.unpad_sequences(x, None), [*x])
+    with pytest.raises(ValueError, match=r"shape \[2, 3\].*got \[2, 2\]"):
+        ml.unpad_sequences(x, mask[:, :2])
+    with pytest.raises(ValueError, match="whole rows and columns"):
+        ml.unpad_sequences(x, torch.eye(3).expand(2, 3, 3), dim=(0, 1))
