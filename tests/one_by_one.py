@@ -84,30 +84,36 @@ PACKINGS = [None, "rows", "samples"]
 @contextmanager
 def packing(way):
     """At test sizes, the estimate would always choose the padded batch."""
-    with mock.patch.object(estimate.Estimate, "cheapest", return_value=way):
+    with mock.patch.object(estimate.Estimate, "cheapest", return_value=way), logged() as messages:
         yield
+    # The check would put another variant in the place of a wrong one.
+    assert not [message for message in messages if "dropped" in message]
+
+
+@contextmanager
+def logged():
+    messages = []
+
+    class Collector(logging.Handler):
+        def emit(self, record):
+            messages.append(record.getMessage())
+
+    logger, handler = logging.getLogger("masked_layers"), Collector()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager
 def routes():
     """Counts the graphs that are captured, and the samples that run in the loop."""
-    counts = {"graphs": 0, "looped": 0}
-
-    class Counter(logging.Handler):
-        def emit(self, record):
-            counts["graphs"] += "captured a graph" in record.getMessage()
-
-    def run_one(*args):
-        counts["looped"] += 1
-        return stock(*args)
-
-    logger, handler, stock = logging.getLogger("masked_layers"), Counter(), results.run_one
-    level, results.run_one = logger.level, run_one
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
+    counts = {}
+    with mock.patch.object(results, "run_one", wraps=results.run_one) as run, logged() as messages:
         yield counts
-    finally:
-        results.run_one = stock
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+    counts["graphs"] = sum("captured a graph" in message for message in messages)
+    counts["looped"] = run.call_count

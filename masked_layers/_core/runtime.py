@@ -25,6 +25,7 @@ FREED = (
 )
 
 pytree = _pytree
+assert_without_waiting = torch._assert_async
 MODULE_CALL = nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 BatchNorm = nn.modules.batchnorm._BatchNorm

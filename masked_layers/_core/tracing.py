@@ -17,6 +17,8 @@ without_torch_function = torch._C._disabled_torch_function_impl
 
 
 class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as torch.cond, which are no `Operator`
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:  # or the first use would import the compiler
         return False

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .eager.route import Objection
 from .held import Held, Memory
 from .routes import Choice, choose, explainer
-from .shared import conventions
+from .shared import conventions, ranks
 from .shared.containers import opened
 from .shared.declaration import Arguments, Declaration, MaskMeans, call_with, names_in, spelled
 from .shared.extents import included, is_numbers
@@ -35,10 +35,11 @@ class Entry:
         masks: Declaration | str,
         means: MaskMeans,
         settings: Settings,
-        is_alone: bool = False,
+        alone: Collection[nn.Module] = (),
     ) -> None:
+        """`alone` are the modules that run on one sample at a time, which may include `model`."""
         self._model, self._forward, self._masks, self._means = model, forward, masks, means
-        self._settings, self._is_alone = settings, is_alone
+        self._settings, self._alone, self._is_alone = settings, alone, model in alone
         self.names = (masks,) if isinstance(masks, str) else tuple(masks)
         self.arguments = Arguments(forward, self.names)
         self._one_name = OneName(self.names[0], means, self.arguments.named)
@@ -64,6 +65,8 @@ class Entry:
 
     def run_held(self, held: Held) -> Any:
         samples = held.samples
+        if ranks.is_distributed() and self._shards_what_runs_alone():
+            raise RuntimeError(ranks.NO_LOOP)
         if not samples.is_full() and samples.alive():
             if isinstance(self._masks, str) and (other := held.other_reading()) is not None:
                 self._tell_ambiguous(other, samples.terms.masks)
@@ -76,6 +79,11 @@ class Entry:
         if choice.route == "eager":  # a check has passed, but a larger batch may fail it
             self._settings.unsure_in |= dict.fromkeys(held.doubted)
         return result[0]
+
+    def _shards_what_runs_alone(self) -> bool:
+        """A module that is sharded as a whole gathers once, before its `forward` begins."""
+        inner = [part for own in self._alone for part in list(own.modules())[1:]]
+        return any(map(ranks.is_sharded, inner))
 
     def _report(
         self, choice: Choice, held: Held | None = None, graphs: "Graphs | None" = None
@@ -208,7 +216,10 @@ class Entry:
             call = f"mask_model(model, {spelled(declared)})"
             return f"If it has misread what is padded, correct this: {call}."
         if undeclared:
-            whole = {**declared, self.names[0]: {**declared[self.names[0]], **undeclared}}
+            whole: dict[str, Any] = {
+                **declared,
+                self.names[0]: {**declared[self.names[0]], **undeclared},
+            }
             call = f"mask_model(model, {spelled(whole)})"
             return f"{[*undeclared]} may be padded too. If so, call {call}."
         return ""

@@ -14,7 +14,7 @@ from .eager.apart import Apart
 from .eager.layout import UnsureError
 from .eager.tracker import current, watched_by
 from .entry import Entry
-from .shared import as_the_model, loop, ranks
+from .shared import as_the_model, loop
 from .shared.containers import opened
 from .shared.declaration import Declaration, MaskMeans
 from .shared.habits import Habits, survey
@@ -58,8 +58,6 @@ class AloneForward:
         def run(own: Any) -> Any:
             return self.__wrapped__(*own[0], **own[1])
 
-        if ranks.is_distributed() and any(map(ranks.is_sharded, list(self.module.modules())[1:])):
-            raise RuntimeError(ranks.NO_LOOP)
         first, modules = apart.rows[0], self.module.modules()
         results = loop.run_each(lambda row: run(apart.arguments(row)), apart.rows, (), modules)
         shapes = [y.shape for y in tensors_in(results[first])]
@@ -130,8 +128,13 @@ class MaskedForward:
 
     @functools.cached_property
     def _entry(self) -> Entry:
-        masks, options = self.covered or self.name, (self.mask_means, self.settings, self.is_alone)
-        return Entry(self.model, self.stock(), masks, *options)
+        alone = [
+            m for m in self.model.modules() if isinstance(vars(m).get("forward"), AloneForward)
+        ]
+        if self.is_alone:
+            alone.append(self.model)
+        masks = self.covered or self.name
+        return Entry(self.model, self.stock(), masks, self.mask_means, self.settings, alone)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -84,7 +84,10 @@ class Held:
 
     @functools.cached_property
     def _reach(self) -> Reach:
-        return Reach(self._model, self._forward, dict(self.samples.given), entered=self._model)
+        reach = Reach(self._model, self._forward, dict(self.samples.given), entered=self._model)
+        if (kind := self._memory.kinds.get(self._key)) is not None:
+            reach.takes_modes = kind.habits.takes_modes
+        return reach
 
     @functools.cached_property
     def _is_lazy(self) -> bool:
@@ -200,7 +203,9 @@ class Held:
         lists = [name for name in samples.lists if not samples.are_lengths(samples.given[name])]
         bars = {
             f"a sample by itself raises {habits.error!r:.200}": habits.error is not None,
-            "its samples meet": objection is not None and objection.is_mixing,
+            "its samples meet": objection is not None
+            and objection.is_mixing
+            and not habits.scalars,
             "it takes statistics of the batch": habits.has_statistics
             or has_batch_statistics(modules),
             "it returns a loss": habits.losses and len(samples.alive()) > 1,
@@ -266,8 +271,6 @@ class Held:
         """None if it has been undone, since the results do not make up the batch's."""
         samples, habits, holed = self.samples, self.kind.habits, self.samples.holed()
         rows, before = samples.alive(), State(habits.effects)
-        if ranks.is_distributed() and any(map(ranks.is_sharded, list(self._model.modules())[1:])):
-            raise RuntimeError(ranks.NO_LOOP)
 
         def run(row: int) -> Any:
             if row not in holed:

@@ -24,6 +24,7 @@ _HARMLESS = {
     ),
 }
 _HARMLESS_BRANCHES = {"transformers.": ("sdpa_attention_forward",)}  # on one query, for is_causal
+_READERS = ("pdb", "bdb", "pprint", "logging")
 
 
 class Basis(enum.Enum):
@@ -70,6 +71,12 @@ def is_harmless(entry: FrameType | None, is_a_branch: bool) -> bool:
         for frame in frames(entry)
         for module, names in known
     )
+
+
+def is_for_a_reader() -> bool:
+    """Whether a string is being made by code that prints, or by a debugger or a logger."""
+    own = next(f for f in frames(None) if not is_library(f.f_globals.get("__name__", "")))
+    return "print" in own.f_code.co_names or own.f_globals.get("__name__") in _READERS
 
 
 def line_in_the_model(entry: FrameType | None) -> tuple[str, int]:

@@ -10,7 +10,7 @@ from torch import nn
 from ..shared import batches
 from ..shared.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
 from ..shared.conventions import with_all_columns
-from ..shared.habits import Habits
+from ..shared.habits import Habits, has_batch_statistics
 from ..shared.reach import Reach
 from ..shared.rehearsal import rehearsal
 from ..shared.samples import Samples
@@ -164,12 +164,14 @@ class Eager:
         try:
             found, has_drawn = fault(habits.has_statistics or habits.has_collectives)
             first = passes[0][0]
-            if found and (has_drawn or first.tracker.has_statistics) and not reach.is_sharded():
-                # What only training does may be meant: chance, or a batch norm written by hand.
+            is_pooling = first.tracker.has_statistics  # other than by one of torch's batch norms
+            is_open = (found and has_drawn) or (is_pooling and (found or habits.has_statistics))
+            if is_open and not reach.is_sharded():
+                # What only training does is meant: chance, or a batch norm written by hand.
                 with _in_eval_mode(reach.modules):
-                    found_in_eval = fault(habits.has_statistics and not has_drawn)[0]
-                if found_in_eval is None:
-                    habits.has_statistics |= first.tracker.has_statistics
+                    found = fault(has_batch_statistics(reach.called))[0]
+                if found is None and is_pooling:
+                    habits.has_statistics = True
                     found = None if has_drawn else fault(True)[0]
         except Exception as error:
             if isinstance(error, Warning):  # which the user has made an error

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from ..._core.symbols import OPERATIONS, SymbolNode
+from .doubts import is_for_a_reader
 from .layout import Lengths, Samples
 
 
@@ -115,7 +116,7 @@ def compute(owner: Owner, function: Callable[..., Any], *numbers: Any) -> Any:
         return varying(result, each, owner.token, own[0].source, spans_batch)
     if each.count(result) == len(each):
         return result
-    if function is repr or (spans_batch and type(result) is bool):  # as when a shape is printed
+    if (spans_batch and type(result) is bool) or (type(result) is str and is_for_a_reader()):
         owner.assume()
     elif type(result) is bool:
         owner.needs_one_value("its Python code branches on a size that differs between the samples")

@@ -94,6 +94,7 @@ class Graphs:
         return sum(len(known.graphs) for known in self._known)
 
     def _find(self, model: Any, samples: Samples) -> _Known:
+        self.keeps_changing = None
         modes = torch.is_grad_enabled(), tracing.autocast_state(samples.device)
         key = samples.form, *modes, torch.get_default_dtype(), _is_training(model)
         for known in self._known:

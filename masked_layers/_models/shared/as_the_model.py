@@ -25,7 +25,9 @@ class TogetherError(Exception):
 
 def shapes_from(run: Callable[[], Any], count: int, habits: Habits) -> Shapes:
     """Of the tensors that a run returns, which leaves no trace. Each is None if it fails."""
-    with suppress(Exception), torch.no_grad(), rehearsal(Reach(known=habits.effects)):
+    reach = Reach(known=habits.effects)
+    reach.takes_modes = habits.takes_modes
+    with suppress(Exception), torch.no_grad(), rehearsal(reach):
         shapes: Shapes = [y.shape for y in tensors_in(run())]
         if len(shapes) == count:
             return shapes

@@ -37,7 +37,8 @@ def _empty_result(op: tracing.Operator, arguments: dict[str, Any]) -> Tensor:
     on_meta = {
         k: own.to("meta") if isinstance(own, Tensor) else own for k, own in arguments.items()
     }
-    on_meta |= {k: own for k, own in (("device", "meta"), ("generator", None)) if k in arguments}
+    others = {"device": "meta", "generator": torch.Generator()}
+    on_meta |= {name: own for name, own in others.items() if name in arguments}
     args, kwargs = tracing.unbound(op, on_meta)
     return torch.empty_like(op(*args, **kwargs), device=device)
 

@@ -1,6 +1,7 @@
 """What a model does besides computing, and what its outputs are, as one sample shows."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..._nn.normalization import MaskedBatchNorm
 from .places import Place
 from .ranks import CollectiveError
 from .reach import Reach
-from .rehearsal import Rehearsal, rehearsal
+from .rehearsal import Rehearsal, is_due_to_a_mode, rehearsal
 from .trees import holders_in, tensors_in
 
 _TOTALS = ("sum", "mean", "nansum", "dot", "var", "std", "trace", "mm", "linalg_vector_norm")
@@ -38,6 +39,7 @@ class Habits:
     keeps: str | None = None  # a place in which it leaves something of the sample
     has_statistics: bool = False  # of the batch
     has_collectives: bool = False
+    takes_modes: bool = True
     returns_objects: bool = False  # such as a cache
 
 
@@ -52,7 +54,7 @@ class _Origins(tracing.DispatchMode):
         result = op(*args, **kwargs or {})
         given = runtime.pytree.tree_leaves((args, kwargs))
         known = [x for x in given if isinstance(x, Tensor) and x in self.is_total]
-        name = tracing.name_of(op)
+        name = tracing.name_of(op) if isinstance(op, tracing.Operator) else ""
         is_total = name in _TOTALS or "loss" in name or "cross_entropy" in name
         for y in runtime.pytree.tree_leaves(result) if known else ():
             if isinstance(y, Tensor):
@@ -76,14 +78,24 @@ def survey(run: Callable[[Any], Any], calls: Iterable[Any], reach: Reach) -> Hab
         except CollectiveError as refusal:
             return Habits(refusal, has_collectives=True)
         except Exception as own_error:
+            if reach.takes_modes and is_due_to_a_mode(own_error):
+                reach.takes_modes = False
+                return survey(run, [arguments], reach)
             error = error or own_error.with_traceback(None)
     return Habits(error, has_statistics=has_batch_statistics(reach.modules))
 
 
 def _observe(run: Callable[[Any], Any], arguments: Any, own: Rehearsal) -> Habits:
-    with _Origins(tensors_in(arguments)) as origins, own.following():
+    origins = _Origins(tensors_in(arguments))
+    with origins if own.reach.takes_modes else nullcontext(), own.following():
         result = run(arguments)
-    habits = Habits(has_collectives=own.has_collectives, returns_objects=bool(holders_in(result)))
+    if not own.reach.takes_modes:
+        origins.is_total.update(dict.fromkeys(tensors_in(result), True))
+    habits = Habits(
+        takes_modes=own.reach.takes_modes,
+        has_collectives=own.has_collectives,
+        returns_objects=bool(holders_in(result)),
+    )
     habits.has_statistics = own.has_statistics or has_batch_statistics(own.reach.called)
     for place in own.state.changed():
         if any(x in origins.is_total for x in tensors_in(place.read())):

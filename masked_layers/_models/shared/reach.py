@@ -48,9 +48,13 @@ _LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.distributions.")
 def _is_machinery(module: str) -> bool:
     """Python's code, ours and the tensor libraries' keep nothing that a result depends on."""
     package = module.partition(".")[0]
-    is_library = package in ("torch", "einops", "einx", "masked_layers") and not module.startswith(
-        _LAYERS
-    )
+    is_library = package in (
+        "torch",
+        "einops",
+        "einx",
+        "sympy",
+        "masked_layers",
+    ) and not module.startswith(_LAYERS)
     return is_library or package in sys.stdlib_module_names
 
 
@@ -78,6 +82,7 @@ class Reach:
         `entered` is a module whose hooks have run already, since the runs begin at its `forward`.
         """
         self._entered = entered
+        self.takes_modes = True  # torch cannot make some tensor subclasses under a dispatch mode
         self.places = list(known)
         self.modules: list[nn.Module] = []
         self.called: dict[nn.Module, None] = {}  # in order
@@ -103,16 +108,16 @@ class Reach:
     @contextmanager
     def following(self, on_found: Callable[[], None]) -> Iterator[None]:
         """Add what this thread's code names, and tell of it before that code runs."""
-        importing: list[types.FrameType] = []  # an import is neither watched nor undone
+        importing: list[types.FrameType] = []  # no import or exec is watched or undone
 
         def profile(frame: types.FrameType, event: str, _: Any) -> None:
             if event == "call" and not importing:
                 module = frame.f_globals.get("__name__") or ""
-                if not _is_machinery(module):
+                if frame.f_code.co_name in ("_find_and_load", "<module>"):
+                    importing.append(frame)
+                elif not _is_machinery(module):
                     self._enter(frame, module)
                     on_found()
-                elif frame.f_code.co_name == "_find_and_load":
-                    importing.append(frame)
             elif event == "return" and importing and importing[0] is frame:
                 importing.clear()
 

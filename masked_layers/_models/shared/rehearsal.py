@@ -99,7 +99,7 @@ class _Operators(tracing.DispatchMode):
         return y
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if not (is_random(op) or tracing.changed_by(op)):
+        if not isinstance(op, tracing.Operator) or not (is_random(op) or tracing.changed_by(op)):
             return op(*args, **kwargs)
         if tracing.is_composite(op):  # under inference_mode
             with self:
@@ -162,5 +162,22 @@ def on_scratch(reach: Reach) -> Iterator[Rehearsal]:
 
 @contextmanager
 def rehearsal(reach: Reach) -> Iterator[Rehearsal]:
-    with on_scratch(reach) as own, _Operators(own), _Functions(own):
-        yield own
+    if reach.takes_modes:
+        with on_scratch(reach) as own, _Operators(own), _Functions(own):
+            yield own
+        return
+    # Nobody sees the draws and writes then, so all that they could reach is saved.
+    held = [own for own in reach.places if isinstance(own, Form) and _is_plain(own.tensor)]
+    values = [Values(own.name, own.tensor) for own in held if not own.tensor.requires_grad]
+    with on_scratch(reach) as own, torch.random.fork_rng(), _Functions(own):
+        before = State(values)
+        dtypes = [x.dtype for x in (torch.ones(1, 1) @ torch.ones(1, 1), *(p.tensor for p in held))]
+        own.precision = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+        try:
+            yield own
+        finally:
+            before.restore()
+
+
+def is_due_to_a_mode(error: Exception) -> bool:
+    return "Creating a new Tensor subclass" in str(error)

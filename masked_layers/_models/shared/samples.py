@@ -81,7 +81,7 @@ class Samples:
         self.names: list[str] = []  # of each tensor's argument
         self.objects: dict[str, Any] = {}  # such as a cache, by their argument
         self.lists: list[str] = []  # the arguments that have an item for each sample
-        self.entries = tuple(
+        self.entries: tuple[Entry, ...] = tuple(
             [
                 self._entry(name, own, padding)
                 for name, own in given.items()

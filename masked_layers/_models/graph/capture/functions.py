@@ -18,7 +18,7 @@ from ...shared.norms import batch_norm
 from ...shared.rehearsal import RECURRENT
 from ...shared.sliding.windows import per_axis
 from ..registry import is_ragged
-from ..rewrites.making import scalar
+from ..rewrites.making import one_hot, scalar
 from ..rewrites.moving import unfold
 from ..trace import Source
 from ..traced import Traced, real_of
@@ -37,9 +37,15 @@ def _tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tenso
 def _linspace(
     start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None, **_: Any
 ) -> Tensor:
-    shares = torch.arange(steps, device=device).double() / torch.sym_max(steps - 1, 1)
-    y = start + shares * (end - start)
-    return y.to(dtype or torch.get_default_dtype())
+    """As torch rounds it: from both ends, in steps of the result's own precision."""
+    dtype, places = dtype or torch.get_default_dtype(), torch.arange(steps, device=device)
+    work = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+    first, last = (scalar(own, places.device, dtype).to(work) for own in (start, end))
+    step = ((last - first) / scalar(torch.sym_max(steps - 1, 1), places.device, work)).double()
+    is_early = (places < steps // 2) | (places == 0)
+    return torch.where(is_early, first + step * places, last - step * (steps - 1 - places)).to(
+        dtype
+    )
 
 
 def _cosines(terms: Sequence[float], size: Any, periodic: bool = True, **options: Any) -> Tensor:
@@ -116,6 +122,7 @@ _WITH_SIZES: dict[Any, Callable[..., Any]] = {
     Tensor.new_tensor: lambda x, data, dtype=None, device=None, **_: _tensor(
         data, dtype or x.dtype, device or x.device
     ),
+    F.one_hot: one_hot,
     torch.linspace: _linspace,
     torch.hann_window: partial(_cosines, (0.5, -0.5)),
     torch.blackman_window: partial(_cosines, (0.42, -0.5, 0.08)),

@@ -89,7 +89,8 @@ class Recorder(tracing.DispatchMode):
         elif self.is_recording:
             self._guard(sizes.apply("eq", value, number))
             for (inner, _), (outer, _) in pairwise(islice(_stack(), 6)):
-                is_asked = inner.f_code.co_name in ("__int__", "__float__")
+                is_asked = inner.f_code.co_name in ("__int__", "__float__", "__index__")
+                is_asked &= not {"int", "float"}.isdisjoint(outer.f_code.co_names)
                 if is_asked and not outer.f_globals.get("__name__", "").startswith("torch"):
                     self.trace.conversions.add(Conversion(outer))
         return number
@@ -157,6 +158,8 @@ class Recorder(tracing.DispatchMode):
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if not isinstance(op, Operator):
+            raise self.refuse(f"there is no rule for {op}")
         name = name_of(op)
         if name in _ON_MEMORY:
             return self._on_memory(name, *args)

@@ -19,7 +19,7 @@ from ...shared.declaration import call_with
 from ...shared.habits import Habits, survey
 from ...shared.places import Stream
 from ...shared.reach import Reach
-from ...shared.rehearsal import on_scratch, rehearsal
+from ...shared.rehearsal import is_due_to_a_mode, on_scratch, rehearsal
 from ...shared.samples import SHARED, Lengths, Samples
 from ...shared.state import State
 from ...shared.with_masks import Outputs
@@ -187,6 +187,9 @@ def capture(model: Model, samples: Samples, row: int, reach: Reach, purpose: Pur
     except (RefusalError, Warning):
         raise
     except Exception as error:
+        if is_due_to_a_mode(error):
+            reach.takes_modes = False
+            raise RefusalError("it makes a tensor of a subclass") from None
         if purpose.owner is None:
             raise
         raise RefusalError(f"a sample by itself raises {error!r:.200}") from None

@@ -1,0 +1,261 @@
+"""What no rule gets right, the check sends on. With no route left, the call raises."""
+
+import copy
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import masked_layers as ml
+from masked_layers._models.graph import values
+from masked_layers._models.graph.packing import estimate, packed
+
+from ...one_by_one import assert_matches, logged, pad
+
+X = {"mask": {"x": 1}}
+
+
+class Model(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.layer = run, nn.Linear(3, 3).double()
+        self.gate = nn.Parameter(torch.zeros((), dtype=torch.float64))
+
+    def forward(self, x, mask):
+        return self.run(self, x, mask)
+
+
+def sequences(lengths=(6, 2, 4)):
+    return [torch.randn(1, n, 3, dtype=torch.float64, requires_grad=True) for n in lengths]
+
+
+def ridge(_, x, mask):
+    rows = x.reshape(-1, 3)
+    return x @ (rows.T @ rows)
+
+
+def stale_view(_, x, mask):
+    y = x * 2
+    end = y[:, -1]
+    y += 1
+    return end[:, None] + x
+
+
+def by_vmap(_, x, mask):
+    steps = torch.arange(x.shape[1])
+    is_earlier = torch.vmap(torch.vmap(lambda i, j: j <= i, (None, 0)), (0, None))(steps, steps)
+    return is_earlier.to(x) @ x
+
+
+def infinite_padding(self, x, mask):
+    return x.masked_fill(~mask[..., None], math.inf) * self.layer.bias
+
+
+ESCAPES = {
+    **{own.__name__: own for own in (ridge, stale_view, by_vmap, infinite_padding)},
+    "first_row": lambda _, x, mask: x - x[0].mean(0),
+    "size_of_first_row": lambda _, x, mask: x / x[0].numel(),
+    "all": lambda _, x, mask: x if mask.all() else x * 2,
+    "equal": lambda _, x, mask: x if torch.equal(mask, torch.ones_like(mask)) else x * 2,
+    "equal_values": lambda _, x, mask: x if torch.equal(x.abs() > 0, x == x) else x * 2,
+    "longer_than_one": lambda _, x, mask: x - x.mean(1, True) if x.shape[1] > 1 else x,
+    "closed_gate": lambda self, x, mask: x + self.gate * x[0].mean(0),
+    "batch_size": lambda _, x, mask: x / len(x),
+}
+
+
+def assert_as_alone(model, stock, samples, side):
+    x, mask = pad(samples, [1], side, garbage=0)
+    wanted = [stock(own, torch.ones(own.shape[:2], dtype=torch.bool)) for own in samples]
+    found = model(x, mask)[mask]
+    assert_close(found, wanted := torch.cat(wanted, 1)[0])
+    grads = [
+        torch.autograd.grad(y.sin().sum(), [*samples, *own.parameters()], materialize_grads=True)
+        for y, own in ((found, model), (wanted, stock))
+    ]
+    assert_close(*grads)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("masks", ["mask", X])
+@pytest.mark.parametrize("name", ESCAPES)
+def test_each_sample_gets_its_own_result_in_silence(name, masks):
+    stock = Model(ESCAPES[name])
+    model = ml.mask_model(copy.deepcopy(stock), masks)
+    assert_as_alone(model, stock, sequences(), "right")
+    assert_as_alone(model, stock, sequences((1, 5)), "left")
+
+
+@pytest.mark.parametrize("name", ["ridge", "first_row", "batch_size"])
+def test_samples_do_not_meet_in_a_batch_without_padding_either(name):
+    model, x = Model(ESCAPES[name]), torch.randn(2, 4, 3).double()
+    wanted = torch.cat([model(own[None], None) for own in x])
+    assert_close(ml.mask_model(model)(x, torch.ones(2, 4)), wanted)
+
+
+@pytest.mark.parametrize("name", ["ridge", "first_row", "size_of_first_row", "all", "closed_gate"])
+@pytest.mark.parametrize("bar", ["loss", "statistics"])
+def test_with_no_route_left_it_raises_every_time(name, bar):
+    def run(self, x, mask):
+        y = ESCAPES[name](self, x, mask).sin()
+        if bar == "loss":
+            return (y.square().mean(), y) if name == "ridge" else y.square().mean()
+        return self.norm(y.mT)
+
+    model, (x, mask) = Model(run), pad(sequences(), [1])
+    model.norm = nn.BatchNorm1d(3).double() if bar == "statistics" else None
+    ml.mask_model(model)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"cannot vouch.*one by one.*{bar}"):
+            model(x, mask)
+    with pytest.warns(UserWarning, match="cannot vouch"):
+        ml.mask_model(model, if_unsure="warn")(x, mask)
+
+
+def test_a_line_that_a_later_call_reaches_is_checked_and_its_pass_undone():
+    def run(self, x, mask):
+        self.calls += 1
+        return x / x[0].numel() if self.is_late else x * 2
+
+    model, samples = ml.mask_model(Model(run)), sequences()
+    model.calls, model.is_late = 0, False
+    model(*pad(samples, [1]))
+    assert ml.explain_masking(model).route == "eager"
+    model.is_late, (x, mask) = True, pad(samples, [1])
+    assert_matches((model(x, mask), mask[..., None]), [own / own.numel() for own in samples])
+    assert (ml.explain_masking(model).route, model.calls) == ("loop", 2)
+
+
+def test_a_first_batch_of_equal_lengths_does_not_vouch_for_later_ones():
+    stock = Model(ESCAPES["size_of_first_row"])
+    model = ml.mask_model(copy.deepcopy(stock))
+    for lengths in ((4, 4), (4,), (4, 2)):
+        assert_as_alone(model, stock, sequences(lengths), "right")
+
+
+def test_a_doubt_that_passes_the_check_is_silent_until_a_length_fails_it():
+    def run(self, x, mask):
+        return (x * {3: 2}.get(x.shape[1], 1)).square().mean()
+
+    model = ml.mask_model(Model(run))
+    samples = sequences((6, 2, 4))
+    assert_close(model(*pad(samples, [1])), torch.cat(samples, 1).square().mean())
+    with pytest.raises(RuntimeError, match="cannot vouch"):
+        model(*pad(sequences((6, 2, 3, 4)), [1]))
+
+
+def test_a_steady_call_runs_the_model_once(capsys):
+    model = ml.mask_model(Model(lambda self, x, mask: print(x.shape) or self.layer(x)))
+    for lengths in ((6, 2), (3, 7, 4)):
+        capsys.readouterr()
+        model(*pad(sequences(lengths), [1]))
+    assert capsys.readouterr().out == "torch.Size([3, 9, 3])\n"
+    assert ml.explain_masking(model).route == "eager"
+
+
+@pytest.mark.parametrize("options", [{}, {"alone": True}, {"skip_padding": True}])
+@pytest.mark.parametrize("lengths", [(6, 2, 4), (4, 4)])
+@pytest.mark.parametrize("score", [torch.max, lambda y: y.flatten()[y.argmax()]])
+def test_a_scalar_that_is_no_loss_has_an_entry_for_each_sample(score, lengths, options):
+    model = Model(lambda self, x, mask: (score(self.layer(x).mean(1)), self.gate + 1))
+    samples = sequences(lengths)
+    wanted = torch.stack([model(x, None)[0] for x in samples]), model.gate + 1
+    assert_close(ml.mask_model(model, **options)(*pad(samples, [1], more=0)), wanted)
+
+
+def test_a_batch_norm_written_by_hand_takes_the_whole_batch_in_training():
+    model = Model(lambda self, x, mask: x - x.mean((0, 1)) if self.training else x)
+    x, mask = pad(sequences(), [1])
+    for skip_padding in (False, True):
+        found = ml.mask_model(model, skip_padding=skip_padding)(x, mask)
+        assert_close(found[mask], x[mask] - x[mask].mean(0))
+
+
+def test_draws_by_python_in_training_do_not_fail_the_check():
+    def run(self, x, mask):
+        noise = [random.random() for _ in range(len(x))] if self.training else [0]
+        return F.mse_loss(x + x.new_tensor(noise)[:, None, None] * 1e-2, torch.zeros_like(x))
+
+    x, mask = pad(sequences(), [1])
+    assert_close(ml.mask_model(Model(run))(x, mask), x[mask].square().mean(), rtol=0.1, atol=0)
+
+
+def test_an_input_that_the_declaration_leaves_out_is_named():
+    class Two(nn.Module):
+        def forward(self, x, weights):
+            return (x * weights[..., None]).sum(1)
+
+    x, mask = pad(sequences(), [1])
+    with pytest.raises(RuntimeError, match=r"\{'mask': \{'x': 1, 'weights': 1\}\}"):
+        ml.mask_model(Two(), X)(x, torch.rand(3, 8), mask=mask)
+
+
+def test_the_audit_sees_samples_meet():
+    x, mask = pad(sequences(), [1], garbage=0)
+    model = Model(lambda self, x, mask: ridge(self, ml.fill_padding(x, mask), mask))
+    report = ml.audit_padding(model, {"x": x.detach(), "mask": mask}, "mask")
+    assert [leak.probe for leak in report.leaks] == ["batch"]
+
+
+def test_a_wrong_variant_of_a_graph_gives_way_to_the_plain_one(monkeypatch):
+    stock = packed.unpack
+    monkeypatch.setattr(packed, "unpack", lambda *args: stock(*args) * 2)
+    model, samples = nn.Linear(3, 3).double(), sequences()
+    batched = ml.masked_vmap(model, {"mask": {"input": 1}}, fullgraph=True)
+    monkeypatch.setattr(estimate.Estimate, "cheapest", lambda *_: "rows")
+    with logged() as messages:
+        assert_matches(batched(*pad(samples, [1])), [*map(model, samples)])
+    assert "dropped" in messages[-1]
+
+
+@pytest.mark.parametrize("fault", ["value", "gradient"])
+def test_a_wrong_graph_gives_way_to_the_loop(fault, monkeypatch):
+    def without_detach(call, /, *leading, stock=values.Call.run, **given):
+        return given["self"] if call.name == "detach" else stock(call, *leading, **given)
+
+    def run(x):
+        return x / x.shape[1] if fault == "value" else x.detach() * x
+
+    if fault == "value":  # right for the longest sample, which the graph is captured on
+        monkeypatch.setattr(
+            values.Batch, "each", lambda self, *_: next(iter(self.lengths.values())).max()
+        )
+    else:
+        monkeypatch.setattr(values.Call, "run", without_detach)
+    samples = sequences()
+    with pytest.warns(UserWarning, match="another result"), logged() as messages:
+        assert_matches(ml.masked_vmap(run, X)(*pad(samples, [1])), [*map(run, samples)], samples)
+    assert ("a gradient" in messages[-1]) == (fault == "gradient")
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(2, True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_a_users_layer_in_a_sequential_is_right_or_raises_in_compiled_code():
+    block = ml.MaskedSequential(Centre())
+    x, mask = torch.tensor([[[1.0, 3, 9]], [[1, 2, 3]]]), ml.lengths_to_mask([2, 3])
+    torch.compiler.reset()
+    assert torch.compile(block, backend="aot_eager")(x, mask)[0][0].tolist() == [[-1, 1, 0]]
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError):
+        torch.compile(block, backend="aot_eager", fullgraph=True)(x, mask)
+    with pytest.raises(RuntimeError, match="eager mode only"):
+        torch.export.export(block, (x, mask), strict=False)
+
+
+def test_a_users_layer_in_a_sequential_is_checked_in_eager_mode():
+    class ByTheFirst(nn.Module):
+        def forward(self, x):
+            return x[..., 1:] / x[0].numel()
+
+    block, mask = ml.MaskedSequential(ByTheFirst()), ml.lengths_to_mask([4, 2], padding_side="left")
+    y, kept = block(torch.ones(2, 1, 4), mask)
+    assert (y[:, 0].tolist(), kept.sum(1).tolist()) == ([[0.25] * 3, [0, 0, 0.5]], [3, 1])
+    assert "forward" not in vars(copy.deepcopy(block)[0])

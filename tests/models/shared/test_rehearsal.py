@@ -1,0 +1,172 @@
+"""A capture or a check leaves no trace, and disturbs no other thread or rank."""
+
+import cProfile
+import itertools
+import math
+import pstats
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import masked_layers as ml
+
+from ...losses.test_averaging import FSDP_RUNS_ON_CPU
+from ...ranks import run_ranks
+
+X = {"mask": {"x": 1}}
+MASK = ml.lengths_to_mask([5, 3])
+FRONTS = {
+    "masked_vmap": lambda model: ml.masked_vmap(model, X, fullgraph=True),
+    "eager": lambda model: ml.mask_model(model, X),
+    "graph": lambda model: ml.mask_model(model, X, skip_padding=True),
+}
+each_front = pytest.mark.parametrize("front", FRONTS)
+
+
+class Meanwhile(nn.Module):
+    """In the middle of each run, another thread does a job. No search for state finds the job."""
+
+    def __init__(self, job):
+        super().__init__()
+        self.norm, self.drop = nn.BatchNorm1d(3), nn.Dropout()
+        self.jobs = map(ThreadPoolExecutor(1).submit, itertools.repeat(job))
+
+    def forward(self, x):
+        y = self.drop(self.norm(x.mT)).mT * int(x.shape[1]) / math.sqrt(x.shape[1])
+        next(self.jobs).result()
+        return y
+
+
+@each_front
+@pytest.mark.parametrize(
+    "draw", [lambda: float(torch.rand((), dtype=torch.float64)), random.random]
+)
+def test_another_threads_random_stream_is_not_rewound(front, draw):
+    drawn = []
+    masked = FRONTS[front](Drawing(lambda: drawn.append(draw())))
+    masked(torch.randn(2, 5, 3), mask=MASK)
+    assert len(set(drawn)) == len(drawn) > 2
+    assert ml.explain_masking(masked).route == ("eager" if front == "eager" else "graph")
+
+
+class Drawing(Meanwhile):
+    def forward(self, x):
+        next(self.jobs).result()
+        return self.drop(x)
+
+
+def test_another_threads_load_state_dict_is_not_undone():
+    state = {name: torch.full_like(x, 7) for name, x in nn.BatchNorm1d(3).state_dict().items()}
+    turns = itertools.count()
+    model = Meanwhile(lambda: next(turns) or model.norm.load_state_dict(state))
+    ml.masked_vmap(model, X).capture(torch.randn(2, 5, 3), mask=MASK)
+    assert_close(dict(model.norm.state_dict()), state)
+
+
+def test_another_thread_sees_pythons_own_int():
+    seen = set()
+    model = Meanwhile(lambda: seen.add((int is int, torch.compiler.is_compiling())))
+    FRONTS["masked_vmap"](model)(torch.randn(2, 5, 3), mask=MASK)
+    assert seen == {(True, False)}
+
+
+class Leaving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm, self.drop = nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout()
+
+    def forward(self, x):
+        return self.drop(self.norm(self.layer(x).mT)).mT.tanh()
+
+
+@each_front
+def test_the_first_call_leaves_what_a_later_one_does(front):
+    def call():
+        torch.manual_seed(1)
+        model.norm.reset_running_stats()
+        y = masked(x, mask=MASK)
+        return y, torch.rand(3), [own.clone() for own in model.buffers()]
+
+    x, masked = torch.randn(2, 5, 3), FRONTS[front](model := Leaving())
+    assert_close(call(), call(), rtol=0, atol=0)
+    assert all(own.grad is None for own in model.parameters())
+
+
+def test_a_hooks_list_gets_one_entry_for_the_first_call():
+    model, seen = ml.mask_model(Leaving(), skip_padding=True), []
+    model.layer.register_forward_hook(lambda _, __, y: seen.append(y))
+    model(torch.randn(2, 5, 3), mask=MASK)
+    assert [y.shape for y in seen] == [(2, 5, 3)]
+
+
+@each_front
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing_around_the_first_call(front, is_reentrant):
+    def run(x):
+        y = masked(x, mask=MASK)
+        return (y[0] if front == "masked_vmap" else y)[MASK]
+
+    model, x = Leaving().eval(), torch.randn(2, 5, 3, requires_grad=True)
+    wanted = torch.autograd.grad(model(x)[MASK].sum(), x)[0]
+    masked = FRONTS[front](model)
+    checkpoint(run, x, use_reentrant=is_reentrant).sum().backward()
+    assert_close(x.grad, wanted)
+
+
+def test_a_profiler_goes_on_after_a_capture():
+    def afterwards():
+        pass
+
+    with cProfile.Profile() as profile:
+        FRONTS["masked_vmap"](Leaving())(torch.randn(2, 5, 3), mask=MASK)
+        afterwards()
+    assert "afterwards" in {name for _, _, name in pstats.Stats(profile).stats}
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.last(self.first(x).tanh().mean(1))
+
+
+def sharded_rank(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded():
+        torch.manual_seed(0)
+        model = Stack()
+        for part in (model.first, model.last, model):
+            fully_shard(part, mesh=mesh)
+        return model
+
+    mesh = init_device_mesh("cpu", [size])
+    torch.manual_seed(0)
+    stock, lengths = Stack(), [[5, 2, 3], [4]]
+    batches = [[torch.randn(n, 4) for n in own] for own in lengths]
+    (sum(stock(x[None]).sum() for own in batches for x in own) / size).backward()
+    x, mask = ml.pad_sequences(batches[rank])
+    for refused in (ml.masked_vmap(sharded(), X), ml.mask_model(sharded(), X, alone=True)):
+        with pytest.raises(RuntimeError, match="layers are sharded"):
+            refused(x, mask=mask)
+    model = ml.mask_model(sharded(), X, skip_padding=True)
+    for _ in range(2):
+        model.zero_grad()
+        model(x, mask=mask).sum().backward()
+        assert_close(model.first.weight.grad.full_tensor(), stock.first.weight.grad)
+    dist.barrier()
+    return ml.explain_masking(model).route
+
+
+@pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch shards on accelerators only")
+def test_sharded_layers_with_unequal_batches_work_or_are_refused_on_every_rank(tmp_path):
+    assert run_ranks(sharded_rank, 2, tmp_path) == ["eager", "plain"]
