@@ -43,7 +43,7 @@ gpu-check:
 		--seconds 0.1 || status=1; \
 	exit $$status
 
-test-hub: .venv/dev.installed .venv/hub.installed .venv/kernels.built
+test-hub: .venv/dev.installed .venv/kernels.built
 	$(RUN) pytest -q -m hub tests/models/test_hub.py
 
 # Python itself is not instrumented, so the runtime is preloaded and leaks are not looked for.

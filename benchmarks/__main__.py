@@ -159,11 +159,11 @@ def _against_stock(name: str, jobs: dict[str, Job], options: argparse.Namespace)
 
 
 def skipping(options: argparse.Namespace) -> None:
-    from .whole_models import FAMILIES, pretrained
+    from .whole_models import FAMILIES
 
     print("Here a ratio is the stock model's time over that column's.")
     rows, device = [], options.device
-    for family in (*FAMILIES, *[pretrained] * options.hub):
+    for family in FAMILIES:
         for (name, jobs), (_, full) in zip(
             family(device, False), family(device, True), strict=True
         ):
@@ -177,6 +177,22 @@ def skipping(options: argparse.Namespace) -> None:
                 peaks = [peak_bytes(jobs[n], device) / 2**20 for n in (*ours, "stock")]
                 row["peak MiB"] = " / ".join(f"{peak:.0f}" for peak in peaks)
             rows.append(row)
+    _print_rows(rows)
+
+
+def pretrained(options: argparse.Namespace) -> None:
+    """The models are downloaded."""
+    from .hosts import FAMILIES
+
+    print("Here a ratio is the stock model's time over the masked one's.")
+    rows = []
+    for name, jobs, model in (own for family in FAMILIES for own in family(options.device)):
+        if re.search(options.only, name):
+            row = _against_stock(name, jobs, options) | {
+                "route": str(ml.explain_masking(model).route)
+            }
+            peaks = [peak_bytes(job, options.device) / 2**20 for job in jobs.values()]
+            rows.append(row | {"peak MiB, ours / stock": "{:.0f} / {:.0f}".format(*peaks)})
     _print_rows(rows)
 
 
@@ -218,7 +234,18 @@ def averaging(options: argparse.Namespace) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (skipping, compiled, table, calls, sweep, scaling, models, traffic, averaging)
+    for part in (
+        skipping,
+        pretrained,
+        compiled,
+        table,
+        calls,
+        sweep,
+        scaling,
+        models,
+        traffic,
+        averaging,
+    )
 }
 
 
@@ -230,9 +257,6 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each cell of the sweep")
     parser.add_argument("--plot", type=Path, default="runs/speed.png")
-    parser.add_argument(
-        "--hub", action="store_true", help="add pretrained models, which it downloads"
-    )
     parser.add_argument("--triton", action="store_true", help="turn the Triton kernels on")
     options = parser.parse_args(args)
     torch.set_num_threads(options.threads)

@@ -192,24 +192,6 @@ def _attention(device: torch.device, is_full: bool) -> Iterator[Race]:
     yield from _races("`masked_attention`, `[16,4,600,64]`", forwards, inputs)
 
 
-def pretrained(device: torch.device, is_full: bool) -> Iterator[Race]:
-    """These download."""
-    load, ids = (
-        transformers.AutoModel.from_pretrained,
-        torch.randint(1000, 9999, (16, 128), device=device),
-    )
-    minilm = load("sentence-transformers/all-MiniLM-L6-v2")
-    yield next(
-        _with_a_mask("pretrained MiniLM, `[16,128]`", minilm, ids, _lengths(128, 16, is_full))
-    )
-    x, lengths = torch.randn(6, 32000, device=device), _lengths(32000, 6, is_full, 6400)
-    yield next(
-        _with_a_mask(
-            "pretrained wav2vec2, six clips", load("facebook/wav2vec2-base-960h"), x, lengths
-        )
-    )
-
-
 compiled = partial(_text, compiles=True)
 FAMILIES = (
     _text,
