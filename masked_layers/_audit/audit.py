@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_integers, check_non_negative
 from .._models.forwards import MaskedForward
-from .._models.shared.declaration import MaskMeans, Masks, parse, spelled
+from .._models.shared.containers import opened
+from .._models.shared.declaration import MaskMeans, Masks, names_in, parse, spelled
+from .._models.shared.inputs import Padding
 from .batch import Batch, PaddedAxes
 from .isolation import Isolation
 from .probes import run_probes
@@ -88,6 +90,10 @@ def audit_padding(
     declared = parse(mask, mask_means, None) if isinstance(mask, Mapping) else None
     if declared and padded_axes:
         raise ValueError("A declaration says which axes are padded, so leave padded_axes out.")
+    if isinstance(inputs, Mapping) and not isinstance(mask, Tensor):
+        inputs = opened(inputs, names_in(declared) if declared else [str(mask)])
+        if declared:
+            Padding(inputs, declared, mask_means).check_containers(inputs)
 
     def batches(given: Mapping[str, Any], own: Any) -> dict[str, Batch]:
         if declared is None:
@@ -110,7 +116,10 @@ def audit_padding(
     name = mask if isinstance(mask, str) else _free_keyword(model, inputs)
     state, start = Isolation(model, first.device), time.monotonic()
     # A mask that the model does not take is only the audit's to read.
-    with state.isolated(), _ignoring(model, [own for own in declared or () if own not in taken]):
+    with (
+        state.isolated(),
+        _ignoring(model, [own for own in declared or () if own not in taken and "." not in own]),
+    ):
         report = audit(found, "Auditing")
     if report.leaks:
         report.nan_leaks.clear()  # NaN follows every leak, which says nothing new

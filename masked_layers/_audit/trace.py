@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._core.runtime import pytree
 from .._models.eager.tracker import watched_by
 from .._models.sequential.container import masked_by_rule
+from .._models.shared.containers import closed
 from .._models.shared.rehearsal import is_rehearsing
 from .isolation import Isolation
 
@@ -129,7 +130,7 @@ def trace(state: Isolation, inputs: Mapping[str, Any], observer: Observer) -> Ca
                 hooks.enter_context(module.register_forward_hook(leave))
         running.append(root)
         observer.enter(root, find_tensors(inputs))
-        outputs = find_tensors(model(**inputs))
+        outputs = find_tensors(model(**closed(inputs)))
         observer.leave(root, outputs)
         root.outputs = {root.key("output", p): t.detach().clone() for p, t in outputs.items()}
     return root

@@ -108,8 +108,8 @@ def with_all_columns(samples: Samples) -> Samples:
 
 
 def has_a_filled_cache(given: Mapping[str, Any]) -> bool:
-    cache = given.get("past_key_values")
-    return hasattr(cache, "get_seq_length") and int(cache.get_seq_length()) > 0  # type: ignore[union-attr]
+    caches = [own for own in given.values() if hasattr(own, "get_seq_length")]
+    return any(int(cache.get_seq_length()) > 0 for cache in caches)
 
 
 def has_own_positions(mask: Any, given: Mapping[str, Any]) -> bool:

@@ -9,8 +9,9 @@ from torch import Tensor
 from ...._functional.reductions import masked_mean
 from ...shared.sliding.spans import beside
 from ..call import Call, fill, from_right
-from ..layout import Layout, UnsureError
-from ..registry import rule
+from ..layout import ApartError, Layout, UnsureError
+from ..registry import rule, taking_sizes
+from ..sizes import plain
 
 
 def _arguments(call: Call) -> dict[str, Any]:
@@ -61,10 +62,18 @@ def pointwise_loss(call: Call, x: Tensor, target: Tensor, *_: Any, **__: Any) ->
 
 
 @rule("F.cross_entropy F.nll_loss", lambda f, x: f(x, x.cos().argmax(1), reduction="none").mean(1))
+@taking_sizes
 def class_loss(call: Call, x: Tensor, target: Tensor, *_: Any, **__: Any) -> Any:
     given, classes = _arguments(call), min(1, x.ndim - 1)
     positions = [axis for axis in range(x.ndim) if axis != classes]
     is_soft = target.ndim == x.ndim
+    if any(call.varies(value) for name, value in given.items() if name != "ignore_index"):
+        raise ApartError("it is given a size that differs between the samples")
+    if call.varies(ignored := given["ignore_index"]):  # as an answer beyond the text's end is
+        own = call.layout(target).spread(call.each(ignored), target.shape)
+        given["ignore_index"] = plain(ignored)
+        given["target"] = target.masked_fill(target == beside(own, target), plain(ignored))
+        target = call.give(given["target"], call.layout(target))
     layout = call.meet(
         [(x, range(x.ndim)), (target, range(x.ndim) if is_soft else positions)], positions
     )
