@@ -126,7 +126,8 @@ def call_apart(tracker: Follower, function: Callable[..., Any], args: Any, kwarg
         axes = [
             a for a, size in enumerate(like.shape) if all(size == count * p.shape[a] for p in parts)
         ]
-        axes = [a for a in axes if parts[0].shape[a] == 1] or axes[:1] * (axes[:1] == [0])
+        single = [a for a in axes if parts[0].shape[a] == 1]
+        axes = single or ([0] if 0 in axes else [])
         if not axes or (len(axes) > 1 and count > 1):
             raise UnsureError("its result has no plain batch axis")
         widths = [parts[0].shape[a] if a == axes[0] else size for a, size in enumerate(like.shape)]

@@ -37,7 +37,11 @@ def _on_fixed_sizes(call: Call, *_: Any) -> list[Value]:
         if any(isinstance(x, Value) for x in leaves([own]))
     ]
     given = map_arguments(lambda x: x.batched() if isinstance(x, Value) else x, call.arguments)
-    return call.give(call.batch.call(_by_vmap, call.op, given, dict.fromkeys(names, 0)), True, True)
+    return call.give(
+        call.batch.call(_by_vmap, call.op, given, dict.fromkeys(names, 0)),
+        is_batched=True,
+        is_tame=True,
+    )
 
 
 class Lowering:
@@ -55,9 +59,11 @@ class Lowering:
             batch.lengths[symbol], batch.widths[symbol] = lengths[number], widths[number]
             batch.host_lengths[symbol] = on_host[number]
         for number, slot in enumerate(trace.held()):
-            self.values[slot] = Value(batch, slot, held[number], False)
+            self.values[slot] = Value(batch, slot, held[number], is_batched=False)
         for number, slot in enumerate(trace.inputs):
-            x = Value(batch, slot, inputs[number], number not in trace.shared, is_tame=False)
+            x = Value(
+                batch, slot, inputs[number], is_batched=number not in trace.shared, is_tame=False
+            )
             self.values[slot] = self.entered(x)
 
     def entered(self, x: Value) -> Value:
@@ -73,7 +79,7 @@ class Lowering:
             y = call.run()
             if step in self.trace.effects:
                 self.batch.results.append(y)
-            return call.give(y, False, True)
+            return call.give(y, is_batched=False, is_tame=True)
         rule = rule_for(step.op) if step.has_rule else None
         return (rule.batch if rule else _on_fixed_sizes)(call, *arguments.values())
 

@@ -103,6 +103,7 @@ class Value:
         batch: Batch,
         slot: Slot,
         data: Data,
+        *,
         is_batched: bool,
         is_tame: bool = True,
         padding: float | None = None,
@@ -127,11 +128,18 @@ class Value:
             return self.data
         return self.data.unsqueeze(0).expand(self.batch.count, *[-1] * self.rank)
 
-    def like(self, data: Data, is_batched: bool, is_tame: bool, padding: Any = None) -> "Value":
-        return Value(self.batch, self.slot, data, is_batched, is_tame, padding)
+    def like(self, data: Data, *, is_batched: bool, is_tame: bool, padding: Any = None) -> "Value":
+        return Value(
+            self.batch, self.slot, data, is_batched=is_batched, is_tame=is_tame, padding=padding
+        )
 
     def detached(self) -> "Value":
-        return self.like(self.data.detach(), self.is_batched, self.is_tame, self.padding)
+        return self.like(
+            self.data.detach(),
+            is_batched=self.is_batched,
+            is_tame=self.is_tame,
+            padding=self.padding,
+        )
 
     def filled(self, value: float, may_share: bool = False) -> "Value":
         """With `may_share`, shared data is filled only where no sample includes it."""
@@ -144,7 +152,12 @@ class Value:
             data = self.data | ~mask if value else self.data & mask
         else:
             data = self.batch.call(torch.where, mask, self.data, value)
-        return self.like(data, not is_shared, is_moderate(value), None if is_shared else value)
+        return self.like(
+            data,
+            is_batched=not is_shared,
+            is_tame=is_moderate(value),
+            padding=None if is_shared else value,
+        )
 
     def tamed(self, is_needed: bool = True) -> "Value":
         return self if self.is_tame or not is_needed else self.filled(0, may_share=True)
@@ -158,7 +171,7 @@ class Value:
         data = batch.fit(self.data, self.axis(axis), *widths)
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         slot = Slot(shape, slot.example, slot.dtype, slot.device, slot.source, slot.needs_grad)
-        return Value(batch, slot, data, self.is_batched, self.is_tame)
+        return Value(batch, slot, data, is_batched=self.is_batched, is_tame=self.is_tame)
 
     def towards(self, shape: Sequence[Size], example: Sequence[int]) -> "Value":
         """Ready to broadcast to that shape, from the right."""
@@ -189,7 +202,8 @@ class Call:
 
     def widths(self, is_batched: bool) -> list[Data]:
         """The shape of the result's data."""
-        return [*[self.batch.count] * is_batched, *map(self.batch.width, self.out.shape)]
+        widths = list(map(self.batch.width, self.out.shape))
+        return [self.batch.count, *widths] if is_batched else widths
 
     def run(self, /, *leading: Any, **named: Any) -> Data:
         """Make the call on data. Arguments that are not given here are the step's own."""
@@ -206,9 +220,11 @@ class Call:
         emit = self.batch.call if is_pure else self.batch.program.draw
         return emit(tracing.binding_of(self.op), *args, **kwargs)
 
-    def give(self, data: Data, is_batched: bool, is_tame: bool, padding: Any = None) -> list[Value]:
+    def give(
+        self, data: Data, *, is_batched: bool, is_tame: bool, padding: Any = None
+    ) -> list[Value]:
         parts = [data] if len(self.results) == 1 else [data[n] for n in range(len(self.results))]
         return [
-            Value(self.batch, slot, part, is_batched, is_tame, padding)
+            Value(self.batch, slot, part, is_batched=is_batched, is_tame=is_tame, padding=padding)
             for slot, part in zip(self.results, parts, strict=True)
         ]

@@ -434,7 +434,7 @@ def _scattering(f: Any, x: Tensor) -> Tensor:
 @rule("scatter_add Tensor.scatter_add_", _scattering)
 @rule("scatter Tensor.scatter_", lambda f, x: f(x * 1, 1, x.argmax(1, True), 9.0))
 def scatter(call: Call, x: Tensor, dim: int, index: Tensor, src: Any = None, **options: Any) -> Any:
-    (axis,), sources = axes_of(dim, x.ndim), [index, *[src] * isinstance(src, Tensor)]
+    (axis,), sources = axes_of(dim, x.ndim), [index, src] if isinstance(src, Tensor) else [index]
     if any(t.shape[a] != x.shape[a] for t in sources for a in range(x.ndim) if a != axis):
         raise UnsureError("it writes to a part of the other axes")
     if any(call.layout(t).has_batch_in([axis]) for t in (x, *sources)) or "reduce" in options:

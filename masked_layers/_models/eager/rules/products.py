@@ -78,7 +78,7 @@ def bilinear(call: Call, x1: Tensor, x2: Tensor, *_: Any, **__: Any) -> Any:
 
 
 def _matrices(left: Tensor, right: Tensor) -> tuple[list[Labelled], list[Hashable]]:
-    rows, columns = ["row"] * (left.ndim > 1), ["column"] * (right.ndim > 1)
+    rows, columns = ["row"] if left.ndim > 1 else [], ["column"] if right.ndim > 1 else []
     leading = list(range(-max(left.ndim, right.ndim, 2), -2))
     labelled: list[Labelled] = [
         (left, [*range(-left.ndim, -2), *rows, "sum"]),

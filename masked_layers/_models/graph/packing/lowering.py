@@ -40,7 +40,7 @@ class Unpadded(Value):
         each: Data = None,
         given: Value | None = None,
     ) -> None:
-        super().__init__(batch, slot, None, True, True, 0)
+        super().__init__(batch, slot, None, is_batched=True, is_tame=True, padding=0)
         self.rows, self.each, self.given = rows, each, given
 
     @functools.cached_property
@@ -155,7 +155,7 @@ class PackedLowering(Lowering):
         for number, slot in enumerate(call.results):
             each = y if len(call.results) == 1 else batch.call(packed.column, y, number)
             if not slot.ragged():
-                results.append(Value(batch, slot, batch.call(torch.stack, each), True))
+                results.append(Value(batch, slot, batch.call(torch.stack, each), is_batched=True))
             elif call.name == "scaled_dot_product_attention" and has_one_padded_axis(slot):
                 results.append(
                     Unpadded(batch, slot, rows=batch.call(packed.join, each, *slot.ragged()))

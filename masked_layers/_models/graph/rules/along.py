@@ -75,7 +75,11 @@ def _along(call: Call, x: Value, *_: Any) -> list[Value]:
     if is_across:
         x = x.filled(_neutral(call, x))
     elif call.needs_grad:
-        x = x.tamed(call.name not in _ADDING) if call.name in _SMOOTH else x.filled(1, True)
+        x = (
+            x.tamed(call.name not in _ADDING)
+            if call.name in _SMOOTH
+            else x.filled(1, may_share=True)
+        )
     data, dims = (x.data, [*map(x.axis, axes)]) if x.rank else (x.data.unsqueeze(-1), [-1])
     dim = dims[0] if isinstance(call.arguments[name], int) else dims
     if call.name == "mean" and is_across:
@@ -88,11 +92,12 @@ def _along(call: Call, x: Value, *_: Any) -> list[Value]:
     else:
         y = call.run(data, **{name: dim})
     is_tame = x.is_tame and call.name in (_ADDING if is_across else _SMOOTH)
-    results = call.give(y, x.is_batched, is_tame)
+    results = call.give(y, is_batched=x.is_batched, is_tame=is_tame)
     if x.rank:
         return results
     return [
-        own.like(own.data.reshape(call.widths(x.is_batched)), x.is_batched, True) for own in results
+        own.like(own.data.reshape(call.widths(x.is_batched)), is_batched=x.is_batched, is_tame=True)
+        for own in results
     ]
 
 

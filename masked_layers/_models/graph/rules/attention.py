@@ -61,4 +61,4 @@ def _attend(
     is_flagged = is_causal and (is_enough or call.batch.is_full)
     allowed = None if is_flagged else _allowed(call, query, key, mask, is_causal)
     y = call.run(folded(query), folded(key), folded(value), allowed, dropout, is_flagged)
-    return call.give(unfolded(call, y, count), True, query.is_tame)
+    return call.give(unfolded(call, y, count), is_batched=True, is_tame=query.is_tame)

@@ -33,9 +33,11 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> list[Value]:
     _check_bounds(call, index, x.shape[dim])
     index = index.filled(0, may_share=True)
     if not index.is_batched:
-        return call.give(x.data.index_select(x.axis(dim), index.data), x.is_batched, x.is_tame)
+        return call.give(
+            x.data.index_select(x.axis(dim), index.data), is_batched=x.is_batched, is_tame=x.is_tame
+        )
     y = call.batch.take(x.batched(), dim + 1, index.data.long(), x.rank + 1)
-    return call.give(y, True, x.is_tame)
+    return call.give(y, is_batched=True, is_tame=x.is_tame)
 
 
 def _embedded(
@@ -49,9 +51,9 @@ def _embedding(call: Call, weight: Value, ids: Value, *_: Any) -> list[Value]:
     if call.arguments["sparse"] and ids.is_padded:  # whose gradient lists each row that was read
         first = ids.batched()[(slice(None), *[slice(1)] * ids.rank)]
         own = call.batch.call(torch.where, call.batch.mask(ids.shape), ids.data, first)
-        return call.give(call.run(weight, own), True, True)
+        return call.give(call.run(weight, own), is_batched=True, is_tame=True)
     ids = ids.filled(0, may_share=True)
-    return call.give(call.run(weight, ids), ids.is_batched, True)
+    return call.give(call.run(weight, ids), is_batched=ids.is_batched, is_tame=True)
 
 
 def _within(call: Call, x: Value, index: Value, but: int | None) -> Data:
@@ -66,8 +68,8 @@ def _within(call: Call, x: Value, index: Value, but: int | None) -> Data:
 @rule("gather.default", lambda _, x, dim, index, *__: index.shape)
 def _gather(call: Call, x: Value, dim: int, index: Value, *_: Any) -> list[Value]:
     _check_bounds(call, index, x.shape[dim])
-    y = _within(call, x, index, dim).gather(dim + 1, index.filled(0, True).batched())
-    return call.give(y, True, x.is_tame)
+    y = _within(call, x, index, dim).gather(dim + 1, index.filled(0, may_share=True).batched())
+    return call.give(y, is_batched=True, is_tame=x.is_tame)
 
 
 def _indexed(_: Any, x: Tensor, indices: list[Tensor]) -> list[Any]:
@@ -91,7 +93,7 @@ def _index(call: Call, x: Value, indices: list[Value]) -> list[Value]:
     if x.is_batched:
         rows = batch.call(torch.arange, batch.count, device=batch.device)
         places.insert(0, rows.reshape(-1, *[1] * rank))
-    return call.give(x.data[tuple(places)], is_batched, x.is_tame)
+    return call.give(x.data[tuple(places)], is_batched=is_batched, is_tame=x.is_tame)
 
 
 @rule("scatter.src scatter_add.default scatter_reduce.two", as_first)
@@ -107,7 +109,7 @@ def _scatter(call: Call, x: Value, dim: int, index: Value, source: Value, *_: An
         places = batch.call(torch.where, batch.mask(index.shape), index.data, width)
     y = call.run(data, dim + 1, places, _within(call, source, index, None))
     y = y.narrow(dim + 1, 0, width) if index.is_padded else y
-    return call.give(y, True, is_plain and x.is_tame and source.is_tame)
+    return call.give(y, is_batched=True, is_tame=is_plain and x.is_tame and source.is_tame)
 
 
 def _searched(_: Any, table: Tensor, x: Tensor, *rest: Any) -> Any:
@@ -121,6 +123,8 @@ def _searched(_: Any, table: Tensor, x: Tensor, *rest: Any) -> Any:
 @rule("searchsorted.Tensor", _searched)
 def _search(call: Call, table: Value, x: Value, *_: Any) -> list[Value]:
     if not table.is_batched:
-        return call.give(call.run(table, x.data.contiguous()), x.is_batched, True)
+        return call.give(
+            call.run(table, x.data.contiguous()), is_batched=x.is_batched, is_tame=True
+        )
     y = call.run(table.data.contiguous(), x.batched().reshape(call.batch.count, -1).contiguous())
-    return call.give(y.reshape(call.widths(True)), True, True)
+    return call.give(y.reshape(call.widths(is_batched=True)), is_batched=True, is_tame=True)

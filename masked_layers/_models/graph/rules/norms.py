@@ -29,7 +29,7 @@ def _layer_norm(
     call: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float, *_: Any
 ) -> list[Value]:
     x = x.tamed(call.needs_grad) if eps or not call.needs_grad else x.filled(0)
-    return call.give(call.run(x), x.is_batched, x.is_tame and eps > 0)
+    return call.give(call.run(x), is_batched=x.is_batched, is_tame=x.is_tame and eps > 0)
 
 
 def _folded_mask(call: Call, x: Value) -> Data | None:
@@ -54,7 +54,7 @@ def _group_norm(call: Call, x: Value, groups: int, *options: Any) -> list[Value]
     else:
         affine = (_data(weight), _data(bias))
         y = call.batch.call(normalization.group_norm, folded(x), mask, groups, affine, eps)
-    return call.give(unfolded(call, y, x.shape[0]), True, True, 0)
+    return call.give(unfolded(call, y, x.shape[0]), is_batched=True, is_tame=True, padding=0)
 
 
 def by_the_batch(
@@ -72,8 +72,10 @@ def _batch_norm(call: Call, x: Value, *options: Any) -> list[Value]:
     weight, bias, mean, variance, is_training, momentum, eps = options[:7]
     if not is_training:
         x = x.tamed(call.needs_grad)
-        return call.give(unfolded(call, call.run(folded(x)), x.shape[0]), True, x.is_tame)
+        return call.give(
+            unfolded(call, call.run(folded(x)), x.shape[0]), is_batched=True, is_tame=x.is_tame
+        )
     given = (_data(weight), _data(bias)), (_data(mean), _data(variance)), momentum, eps
     y = call.batch.program.draw(by_the_batch, folded(x), _folded_mask(call, x), *given)
     call.batch.results.append(y)
-    return call.give(unfolded(call, y, x.shape[0]), True, True, 0)
+    return call.give(unfolded(call, y, x.shape[0]), is_batched=True, is_tame=True, padding=0)

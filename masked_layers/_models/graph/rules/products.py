@@ -16,7 +16,7 @@ from ..values import Call, Value
 def _linear(call: Call, x: Value, *_: Any) -> list[Value]:
     """The rewrite has left only weights that all samples share, and a last axis of fixed size."""
     x = x.tamed(call.needs_grad)
-    return call.give(call.run(x), x.is_batched, x.is_tame)
+    return call.give(call.run(x), is_batched=x.is_batched, is_tame=x.is_tame)
 
 
 def _multiplied(_: Any, a: Tensor, b: Tensor) -> list[Any]:
@@ -32,7 +32,7 @@ def _matmul(call: Call, a: Value, b: Value) -> list[Value]:
     b = b.towards([*shape[:-2], inner, shape[-1]], [*example[:-2], *b.slot.example[-2:]])
     a, b = (x.filled(0) if isinstance(inner, Expr) else x.tamed(call.needs_grad) for x in (a, b))
     y = call.run(a.with_rank(len(shape)), b.with_rank(len(shape)))
-    return call.give(y, a.is_batched or b.is_batched, a.is_tame and b.is_tame)
+    return call.give(y, is_batched=a.is_batched or b.is_batched, is_tame=a.is_tame and b.is_tame)
 
 
 def spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str, str]:
@@ -80,7 +80,7 @@ def _einsum(call: Call, equation: str, operands: list[Value], path: Any) -> list
     y = call.batch.call(
         torch.einsum, f"{left}->{samples * is_batched}{result}", *[x.data for x in given]
     )
-    return call.give(y, is_batched, all(x.is_tame for x in given))
+    return call.give(y, is_batched=is_batched, is_tame=all(x.is_tame for x in given))
 
 
 def _grouped(_: Any, rows: Tensor, weights: Tensor, ends: Any, *rest: Any) -> Any:
@@ -97,7 +97,9 @@ def grouped_product(call: Call, x: Value, weights: Value, ends: Value, *_: Any) 
     groups = (batch.steps(x.shape[0], 1) >= own.unsqueeze(1)).sum(2)  # the padding's comes last
     order = groups.flatten().argsort()
     y = call.run(x.filled(0).batched().flatten(0, 1)[order], weights, own.sum(0).int())
-    return call.give(y[order.argsort()].reshape(call.widths(True)), True, False)
+    return call.give(
+        y[order.argsort()].reshape(call.widths(is_batched=True)), is_batched=True, is_tame=False
+    )
 
 
 def _distances(_: Any, a: Tensor, b: Tensor, *__: Any) -> list[Any]:
@@ -116,4 +118,4 @@ def _cdist(call: Call, a: Value, b: Value, order: float, _: Any) -> list[Value]:
         )
     else:
         y = call.batch.call(torch.cdist, one, other, order, "donot_use_mm_for_euclid_dist")
-    return call.give(y, any(x.is_batched for x in sides), False)
+    return call.give(y, is_batched=any(x.is_batched for x in sides), is_tame=False)

@@ -33,4 +33,4 @@ def _recur(call: Call, x: Value, state: Any, weights: list[Value], *options: Any
     for number, own in enumerate(call.results[1:], 1):
         part = results[number].unflatten(1, (batch.count, batch.width(count))).transpose(0, 1)
         parts.append(batch.fit(part, 2, batch.largest(count), batch.largest(own.shape[1])))
-    return call.give(parts, True, True)
+    return call.give(parts, is_batched=True, is_tame=True)

@@ -46,28 +46,30 @@ def _reshape(call: Call, x: Value, shape: list[Size]) -> list[Value]:
     batch, groups = call.batch, groups_of(x.shape, shape)
     if 0 in x.shape or 0 in shape:
         zero = x.data.flatten()[:0].sum().to(x.slot.dtype)  # which autograd still knows
-        return call.give(zero.expand(call.widths(False)), False, True)
+        return call.give(zero.expand(call.widths(is_batched=False)), is_batched=False, is_tame=True)
     widths = [[math.prod(map(batch.largest, side)) for side in group] for group in groups]
     # A sample stays in its corner if only the outermost axis of a group is padded.
     moves = [any(isinstance(size, Expr) for size in old[1:] + new[1:]) for old, new in groups]
     if batch.is_full or not (any(moves) or any(have != want for have, want in widths)):
         y = x.data.reshape(call.widths(x.is_batched))
-        return call.give(y, x.is_batched, x.is_tame, x.padding)
+        return call.give(y, is_batched=x.is_batched, is_tame=x.is_tame, padding=x.padding)
     is_batched = x.is_batched or any(moves)
-    flat = [*[batch.count] * is_batched, *[batch.number(have) for have, _ in widths]]
+    flat = [batch.number(have) for have, _ in widths]
+    if is_batched:
+        flat.insert(0, batch.count)
     y = (x.batched() if is_batched else x.data).reshape(flat)
     for axis, (group, pair, does_move) in enumerate(zip(groups, widths, moves, strict=True)):
         if does_move:
             y = batch.take(y, axis + 1, _sources(batch, *group), len(flat))
         else:
             y = batch.fit(y, axis + is_batched, *pair)
-    return call.give(y.reshape(call.widths(is_batched)), is_batched, x.is_tame)
+    return call.give(y.reshape(call.widths(is_batched)), is_batched=is_batched, is_tame=x.is_tame)
 
 
 @rule("permute", lambda _, x, dims: [x.shape[axis] for axis in dims])
 def _permute(call: Call, x: Value, dims: list[int]) -> list[Value]:
     y = x.data.permute([*[0] * x.is_batched, *map(x.axis, dims)])
-    return call.give(y, x.is_batched, x.is_tame, x.padding)
+    return call.give(y, is_batched=x.is_batched, is_tame=x.is_tame, padding=x.padding)
 
 
 def _expanded(_: Any, x: Tensor, size: list[Any], *__: Any) -> list[Any]:
@@ -79,7 +81,7 @@ def _expanded(_: Any, x: Tensor, size: list[Any], *__: Any) -> list[Any]:
 def _expand(call: Call, x: Value, size: list[Size], *_: Any) -> list[Value]:
     y = x.towards(size, call.out.example).with_rank(len(size)).expand(call.widths(x.is_batched))
     is_tame = x.is_tame and (x.is_padded or is_moderate(x.slot.formula))
-    return call.give(y, x.is_batched, is_tame)
+    return call.give(y, is_batched=x.is_batched, is_tame=is_tame)
 
 
 def _sliced(_: Any, x: Tensor, dim: int, start: Any, end: Any, step: int) -> list[Any]:
@@ -91,7 +93,9 @@ def _slice(call: Call, x: Value, dim: int, start: Size, end: Size, step: int) ->
     batch, size, axis = call.batch, call.out.shape[dim], x.axis(dim)
     if isinstance(start, Expr) and not batch.is_full:
         index = batch.each(start, 1) + batch.steps(size) * step
-        return call.give(batch.take(x.batched(), dim + 1, index, x.rank + 1), True, x.is_tame)
+        return call.give(
+            batch.take(x.batched(), dim + 1, index, x.rank + 1), is_batched=True, is_tame=x.is_tame
+        )
     have, y = batch.largest(x.shape[dim]) - start, x.data
     y = y.narrow(axis, batch.number(start), batch.number(have)) if start != 0 else y
     if step > 1 and batch.is_portable:  # export guards on the remainder of a strided slice
@@ -100,16 +104,22 @@ def _slice(call: Call, x: Value, dim: int, start: Size, end: Size, step: int) ->
         y = y[(*[slice(None)] * axis, slice(None, None, step))] if step > 1 else y
         y = batch.fit(y, axis, (have + step - 1) // step, batch.largest(size))
     is_whole = not isinstance(size, Expr) and not isinstance(x.shape[dim], Expr)
-    return call.give(y, x.is_batched, x.is_tame, x.padding if is_whole else None)
+    return call.give(
+        y, is_batched=x.is_batched, is_tame=x.is_tame, padding=x.padding if is_whole else None
+    )
 
 
 @rule("select.int", lambda _, x, dim, index: with_size(x.shape, dim), "index")
 def _select(call: Call, x: Value, dim: int, index: Size) -> list[Value]:
     batch = call.batch
     if not isinstance(index, Expr) or batch.is_full:
-        return call.give(x.data.select(x.axis(dim), batch.number(index)), x.is_batched, x.is_tame)
+        return call.give(
+            x.data.select(x.axis(dim), batch.number(index)),
+            is_batched=x.is_batched,
+            is_tame=x.is_tame,
+        )
     y = batch.take(x.batched(), dim + 1, batch.each(index, 1), x.rank + 1)
-    return call.give(y.squeeze(dim + 1), True, x.is_tame)
+    return call.give(y.squeeze(dim + 1), is_batched=True, is_tame=x.is_tame)
 
 
 def _joined(_: Any, tensors: list[Tensor], dim: int) -> list[Any]:
@@ -140,7 +150,7 @@ def _cat(call: Call, parts: list[Value], dim: int) -> list[Value]:
     else:
         have = sum(batch.largest(x.shape[dim]) for x in parts)
         y = batch.fit(y, dim + is_batched, have, batch.largest(shape[dim]))
-    return call.give(y, is_batched, all(x.is_tame for x in parts))
+    return call.give(y, is_batched=is_batched, is_tame=all(x.is_tame for x in parts))
 
 
 def _padded(_: Any, x: Tensor, pad: list[int], value: float) -> list[Any]:
@@ -157,7 +167,12 @@ def _pad(call: Call, x: Value, pad: list[int], value: float) -> list[Value]:
     if any(after.get(axis) for axis in x.slot.ragged()):
         x = x.filled(value)
     padding = x.padding if x.padding == value else None
-    return call.give(call.run(x), x.is_batched, x.is_tame and is_moderate(value), padding)
+    return call.give(
+        call.run(x),
+        is_batched=x.is_batched,
+        is_tame=x.is_tame and is_moderate(value),
+        padding=padding,
+    )
 
 
 def _on_last_axis(example: Tensor, x: Tensor, *_: Any) -> list[Any]:
@@ -167,4 +182,4 @@ def _on_last_axis(example: Tensor, x: Tensor, *_: Any) -> list[Any]:
 
 @rule("view_as_real view_as_complex", _on_last_axis)
 def _complex_view(call: Call, x: Value) -> list[Value]:
-    return call.give(call.run(x.data.contiguous()), x.is_batched, x.is_tame)
+    return call.give(call.run(x.data.contiguous()), is_batched=x.is_batched, is_tame=x.is_tame)

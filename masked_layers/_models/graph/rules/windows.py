@@ -38,7 +38,7 @@ def _give(call: Call, x: Value, y: Data, windows: Sequence[Window]) -> list[Valu
     for axis, window in enumerate(windows, 2):
         have = window.outputs(batch.largest(x.shape[axis]))
         y = batch.fit(y, axis + 1, have, batch.largest(call.out.shape[axis]))
-    return call.give(y, True, x.is_tame)
+    return call.give(y, is_batched=True, is_tame=x.is_tame)
 
 
 def _convolved(example: Tensor, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
@@ -107,4 +107,6 @@ _RESAMPLING += ["upsample_bicubic2d.vec _upsample_bilinear2d_aa.vec _upsample_bi
 @rule(" ".join(_RESAMPLING), _resampled)
 def _resample(call: Call, x: Value, *_: Any) -> list[Value]:
     """Of axes that are not padded."""
-    return call.give(unfolded(call, call.run(folded(x)), x.shape[0]), True, x.is_tame)
+    return call.give(
+        unfolded(call, call.run(folded(x)), x.shape[0]), is_batched=True, is_tame=x.is_tame
+    )
