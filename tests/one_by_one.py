@@ -8,8 +8,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
-from masked_layers._models.graph import results
-from masked_layers._models.graph.packing import estimate
+from masked_layers._models.graph import graph, results
 
 from .alone import boxes
 
@@ -84,7 +83,12 @@ PACKINGS = [None, "rows", "samples"]
 @contextmanager
 def packing(way):
     """At test sizes, the estimate would always choose the padded batch."""
-    with mock.patch.object(estimate.Estimate, "cheapest", return_value=way), logged() as messages:
+
+    def variant_for(*args, stock=graph.Graph.variant_for):
+        own = stock(*args)
+        return own if own.is_full else own._replace(packs=way)
+
+    with mock.patch.object(graph.Graph, "variant_for", variant_for), logged() as messages:
         yield
     # The check would put another variant in the place of a wrong one.
     assert not [message for message in messages if "dropped" in message]

@@ -103,9 +103,7 @@ class Entry:
             return held.run_eager()
         if choice.route == "loop" and held.samples.alive():
             return held.run_loop()
-        if choice.route is None:
-            self._tell(choice.reason, held)
-        return (held.follow(is_trusted=False).result,)
+        return (held.run_unsure(choice.reason),)
 
     def hold(self, given: Mapping[str, Any], positional: int) -> Held | None:
         """None if the masks cover nothing in this call."""
@@ -186,8 +184,6 @@ class Entry:
 
     def _tell(self, objection: Objection, held: Held) -> None:
         """No route is left."""
-        if objection.is_error:  # the pass will raise it
-            return
         path, where = (
             (objection.place.path, objection.place.line) if objection.place else ("", None)
         )

@@ -309,5 +309,14 @@ class Held:
         held.kind.bar = "the sample has a hole"
         if held.objection_to_eager() is None and (result := held.run_eager()) is not None:
             return result[0]
-        self._memory.tell(held.objection_to_eager(), held)
-        return held.follow(is_trusted=False).result
+        return held.run_unsure(held.objection_to_eager())
+
+    def run_unsure(self, objection: Any) -> Any:
+        """With no route left. An error of the model's own says more than ours would."""
+        is_error = isinstance(objection, Objection) and objection.is_error
+        if isinstance(objection, Objection) and not is_error:
+            self._memory.tell(objection, self)
+        result = self.follow(is_trusted=False).result
+        if is_error:
+            self._memory.tell(objection, self)
+        return result

@@ -69,9 +69,9 @@ class Place:
 class Attributes(Place):
     """Of an object, a class or a Python module: those that have one of `names`, or else all."""
 
-    def __init__(self, name: str, owner: Any, names: Collection[str] | None) -> None:
+    def __init__(self, name: str, owner: Any, table: Any, names: Collection[str] | None) -> None:
         self.name, self.names, self.left_out = name, names, set[str]()
-        self.owner, self.table = owner, owner if isinstance(owner, dict) else vars(owner)
+        self.owner, self.table = owner, table
 
     def watches(self, key: str) -> bool:
         return (self.names is None or key in self.names) and key not in self.left_out

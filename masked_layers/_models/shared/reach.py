@@ -177,7 +177,7 @@ class Reach:
 
     def _read_globals(self, table: dict[str, Any], names: Collection[str]) -> None:
         if id(table) not in self._attributes:
-            self._attributes[id(table)] = Attributes(table.get("__name__", ""), table, set())
+            self._attributes[id(table)] = Attributes(table.get("__name__", ""), None, table, set())
             self.places.append(self._attributes[id(table)])
         names = [name for name in names if not name.startswith("__")]  # such as the compiler's
         watched: Any = self._attributes[id(table)].names
@@ -304,7 +304,7 @@ class Reach:
         return bool(self._opened) and dataclasses.is_dataclass(kind)
 
     def _visit_attributes(self, name: str, owner: Any) -> None:
-        self._attributes[id(owner)] = place = Attributes(name, owner, self._names)
+        self._attributes[id(owner)] = place = Attributes(name, owner, vars(owner), self._names)
         self.places.append(place)
         if isinstance(owner, nn.Module):
             place.left_out = runtime.derived_attributes(owner)

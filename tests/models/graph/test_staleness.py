@@ -136,6 +136,11 @@ class Slotted:
     scale: float = 2.0
 
 
+class Doubling(collections.OrderedDict):
+    def __getitem__(self, key):
+        return 2.0 * super().__getitem__(key)
+
+
 class Config:
     @property
     def twice(self):
@@ -172,6 +177,9 @@ CHANGES = {
     ),
     "user_dict": lambda _: item_of(
         collections.UserDict(a=2), lambda own: own.update(a=5), lambda own: own["a"]
+    ),
+    "dict_of_a_subclass": lambda _: item_of(
+        Doubling(a=2), lambda own: own.update(a=5), lambda own: own["a"]
     ),
     "array": lambda _: item_of(np.ones(3), lambda own: own.fill(5), torch.from_numpy),
     "array_entry": lambda _: item_of(

@@ -196,8 +196,8 @@ def test_a_frozen_batch_norm_has_its_gradient_in_the_loop(front):
             self.norm = nn.BatchNorm2d(4).double().eval()
 
         def forward(self, x, normalise=None):
-            y = (normalise or self.norm)(x[0].T.contiguous().T[None, None].permute(0, 3, 1, 2))
-            return y.permute(0, 2, 3, 1)[:, 0] * len(range(x.shape[1]))
+            y = (normalise or self.norm)(x.mT[:, :, None].contiguous())
+            return y.permute(0, 3, 1, 2).contiguous()[..., 0] * len(range(x.shape[1]))
 
     def by_hand(x):
         return x / (1 + 1e-5) ** 0.5 * model.norm.weight[:, None, None]
@@ -230,3 +230,48 @@ def test_outputs_share_no_memory_unless_the_models_do():
     for mask in (torch.ones(2, 3), ml.lengths_to_mask([3, 2])):
         outputs, _ = batched(x, mask)
         assert len({y.untyped_storage().data_ptr() for y in (x, *outputs[:4])}) == 5
+
+
+def untamed(x):
+    """Its padding is not finite, since no gradient passes through it."""
+    return x.detach().abs().log()
+
+
+def without_gradient(x, layer):
+    hidden = layer(x)
+    with torch.no_grad():
+        scale = hidden.sin()
+    return hidden * scale
+
+
+def with_untamed_keys(x, layer):
+    heads = layer(x)[:, None]
+    return F.scaled_dot_product_attention(heads, untamed(x)[:, None], heads)
+
+
+GUARDED = {
+    "no_grad": without_gradient,
+    "layer_norm": lambda x, layer: F.layer_norm(untamed(x), [4], layer.bias),
+    "einsum_over_the_padding": lambda x, layer: torch.einsum("bld,ble->bde", layer(x), x.cos()),
+    "einsum_beside_it": lambda x, layer: torch.einsum("bld,de->ble", untamed(x), layer.weight),
+    "attention": with_untamed_keys,
+    "transposed": lambda x, layer: F.conv_transpose1d(x.mT, layer.weight.view(4, 2, 2), stride=2),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", GUARDED)
+def test_what_a_rule_does_about_the_padding_is_needed_in_each_variant(name):
+    layer = nn.Linear(4, 4).double()
+    assert_as_the_loop(lambda x: GUARDED[name](x, layer), others=list(layer.parameters()))
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("way", PACKINGS)
+def test_batch_norm_over_two_padded_axes_takes_the_whole_batch_in_each_variant(way):
+    images = [torch.randn(1, 2, *size).double() for size in ((5, 3), (2, 4))]
+    wanted = F.batch_norm(torch.cat([x.flatten(2) for x in images], 2), None, None, training=True)
+    norm = nn.BatchNorm2d(2).double()
+    with packing(way):
+        y, kept = ml.masked_vmap(norm, {"mask": {"input": (2, 3)}})(*pad(images, [2, 3]))
+    assert_close(y.movedim(1, -1)[kept[:, 0]], wanted[0].T)
