@@ -71,11 +71,11 @@ class Entry:
             if isinstance(self._masks, str) and (other := held.other_reading()) is not None:
                 self._tell_ambiguous(other, samples.terms.masks)
             held.note_a_cache()
-        graphs, result = self._graphs if self._settings.skip_padding else None, None
+        result, prefers_graphs = None, self._settings.skip_padding
         while result is None:  # a route that has been undone is not chosen again
-            choice = choose(self._forward, held.samples, graphs, held)
+            choice = choose(self._forward, samples, lambda: self._graphs, held, prefers_graphs)
             result = self._run_by(choice, held)
-        self._report(choice._replace(route=choice.route or "eager"), held, graphs)
+        self._report(choice._replace(route=choice.route or "eager"), held)
         if choice.route == "eager":  # a check has passed, but a larger batch may fail it
             self._settings.unsure_in |= dict.fromkeys(held.doubted)
         return result[0]
@@ -85,12 +85,10 @@ class Entry:
         inner = [part for own in self._alone for part in list(own.modules())[1:]]
         return any(map(ranks.is_sharded, inner))
 
-    def _report(
-        self, choice: Choice, held: Held | None = None, graphs: "Graphs | None" = None
-    ) -> None:
+    def _report(self, choice: Choice, held: Held | None = None) -> None:
         _log.info("%s takes the %s route (%s)", type(self._model).__name__, *choice[:2])
         samples, skipped = (held.samples, held.skipped) if held else (None, 0.0)
-        self._settings.explain = explainer(choice, samples, graphs, skipped)
+        self._settings.explain = explainer(choice, samples, vars(self).get("_graphs"), skipped)
 
     def _run_by(self, choice: Choice, held: Held) -> tuple[Any] | None:
         if choice.route == "plain" or not held.samples.count:

@@ -22,8 +22,9 @@ class Choice(NamedTuple):
 def choose(
     model: Callable[..., Any],
     samples: Samples,
-    graphs: "Graphs | None",
+    graphs: Callable[[], "Graphs"],
     held: "Held | None" = None,
+    prefers_graphs: bool = True,
     is_compiled: bool = False,
 ) -> Choice:
     """`held` is what mask_model knows of this call. masked_vmap has graphs and the loop only."""
@@ -32,23 +33,25 @@ def choose(
     if held is not None and held.is_alone:
         return Choice("loop", "alone=True asks for it")
 
-    plan = None
-    reason: Any = "skip_padding is off" if graphs is None else None
-    if graphs is not None and held is not None:
-        reason = held.bar_to_graphs()
-    if graphs is not None and reason is None:
-        plan = graphs.plan(model, samples, is_compiled)
-        reason = plan.refusal if held is None else plan.bar_to_one_batch(samples)
-        if reason is None:
-            return Choice("graph", None, plan)
+    def by_graphs() -> Choice:
+        if held is not None and (bar := held.bar_to_graphs()) is not None:
+            return Choice(None, bar)
+        plan = graphs().plan(model, samples, is_compiled)
+        bar = plan.refusal if held is None else plan.bar_to_one_batch(samples)
+        return Choice("graph" if bar is None else None, bar, plan)
+
+    first = by_graphs() if prefers_graphs else Choice(None, "skip_padding is off")
+    if first.route is not None:
+        return first
     if held is None:
-        return Choice("loop", reason, plan)
+        return first._replace(route="loop")
 
     if (objection := held.objection_to_eager()) is None:
-        return Choice("eager", reason)
+        return Choice("eager", first.reason)
     if held.bar_to_the_loop() is None:
         return Choice("loop", objection)
-    return Choice(None, objection)
+    last = first if prefers_graphs or objection.is_mixing else by_graphs()
+    return Choice(last.route, objection, last.plan if last.route else None)
 
 
 def explainer(

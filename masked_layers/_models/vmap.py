@@ -129,7 +129,7 @@ class MaskedVmap(nn.Module):
         from .graph.results import prepare_with_masks
 
         parts, samples = self._parts(), self._samples(args, kwargs)
-        choice = choose(parts.model, samples, parts.graphs, is_compiled=is_compiled)
+        choice = choose(parts.model, samples, lambda: parts.graphs, is_compiled=is_compiled)
         assert choice.plan is not None
         if choice.route == "loop" or len(choice.plan.parts) > 1 or parts.graphs.keeps_changing:
             self._allow(choice, samples)

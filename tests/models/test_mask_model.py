@@ -257,7 +257,7 @@ def test_two_stages_of_one_padded_length_keep_their_own_masks():
         (lambda x: torch.from_numpy(x.detach().numpy()).flip(2), "looks like a batch"),
     ],
 )
-def test_an_unknown_mask_is_an_error_that_names_the_cause(run, reason):
+def test_an_unknown_mask_is_an_error_that_names_the_cause(run, reason, no_graphs):
     x, mask, _ = padded_batch(*SOUNDS)
     model = ml.mask_model(Function(lambda self, x: self.conv(run(x))))
     model.norm = nn.BatchNorm1d(4)  # so that the samples cannot run apart

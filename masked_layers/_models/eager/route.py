@@ -14,6 +14,7 @@ from ..shared.habits import Habits, has_batch_statistics
 from ..shared.reach import Reach
 from ..shared.rehearsal import rehearsal
 from ..shared.samples import Samples
+from ..shared.trees import tensors_in
 from .doubts import Basis, Doubt, Place
 from .passes import Pass
 
@@ -100,7 +101,7 @@ class Eager:
         if any(doubt.is_mixing for doubt in tracker.doubts.values()):
             raise RuntimeError("its samples meet")
         is_pooled = tracker.has_statistics or any(own.is_pooled for own in followed.layouts)
-        is_scalar = any(not y.ndim for parts in followed.parts().values() for y in parts)
+        is_scalar = any(not y.ndim for y in tensors_in(followed.result))
         return followed.parts() if is_pooled or is_scalar else {}
 
     def check_first(self, samples: Samples, record: Record, reach: Reach, may_loop: bool) -> None:

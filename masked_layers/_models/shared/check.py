@@ -116,8 +116,7 @@ class Check:
         # All ranks of a sharded model must make the same number of runs.
         if trial.has_statistics or trial.losses or is_sharded:
             for row in rows[-1:] if is_sharded else self._alone:
-                padded = self._parts(batches.some(samples, [row], MORE), [row])
-                pairs = [(padded[row], self._alone[row])] if row in self._alone else []
+                pairs = self._with_and_without_padding(row)
                 found.append(("what it gets without its padding", pairs, ()))
         if trial.has_statistics or trial.losses or is_sharded or len(self._alone) < len({*rows}):
             moved = self._in_other_padding(every[::-1])
@@ -136,6 +135,22 @@ class Check:
         batched = self._parts(batches.some(self._samples, every), every)
         pairs = [(batched[row], parts) for row, parts in self._alone.items()]
         return self._difference(pairs, self._trial.losses)
+
+    def _with_and_without_padding(self, row: int) -> list[tuple[Parts, Parts]]:
+        """A batch of copies of one sample needs no padding, so the model itself says what is right.
+
+        A batch of one has no batch axis to follow, so it stands for no larger one.
+        """
+        samples, rows = self._samples, [row] * min(self._samples.count, 2)
+        twins = batches.some(samples, rows, MORE)
+        padded, arguments = self._parts(twins, rows), samples.alone(row, len(rows))
+        if len(rows) == 1:
+            return [(padded[row], self._alone[row])] if row in self._alone else []
+        whole = tensors_in(self._run(call_with, self._trial.model, arguments, samples.positional))
+        if row not in self._alone:  # a sharded model's sample with a hole
+            return []
+        pairs = zip(whole, self._alone[row], strict=False)
+        return [(padded[row], [_cropped(y, like, twins, 1) for y, like in pairs])]
 
     def _in_other_padding(self, rows: Sequence[int]) -> dict[int, Parts]:
         samples = self._samples

@@ -14,7 +14,6 @@ import masked_layers as ml
 from benchmarks.measure import peak_bytes
 from masked_layers._functional import costs
 from masked_layers._losses import chunks
-from masked_layers._models import held
 
 from ... import padded_models as models
 from ...architectures import ARCHITECTURES
@@ -34,9 +33,9 @@ def always(monkeypatch):
 
 
 @pytest.fixture(params=["graph", "eager"])
-def route(request, monkeypatch):
+def route(request):
     if request.param == "eager":
-        monkeypatch.setattr(held.Held, "bar_to_graphs", lambda _: "the test forbids them")
+        request.getfixturevalue("no_graphs")
     return request.param
 
 

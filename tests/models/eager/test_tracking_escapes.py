@@ -75,7 +75,7 @@ def test_a_size_that_python_reads_runs_the_samples_apart(name, side):
 
 
 @pytest.mark.parametrize("name", READERS)
-def test_it_is_unsure_where_they_cannot_run_apart(name):
+def test_it_is_unsure_where_they_cannot_run_apart(name, no_graphs):
     model = nn.Sequential(nn.BatchNorm1d(4), Function(READERS[name])).double()
     x, mask, _ = padded_batch([[12], [7]], [12])
     with pytest.raises(RuntimeError, match=r"^mask_model cannot vouch.*alone=\['1'\]"):

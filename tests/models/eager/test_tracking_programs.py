@@ -1,8 +1,7 @@
-"""mask_model on random programs: it is right, or it says that it cannot tell."""
+"""mask_model on random programs: it is right, and nearly always without an error."""
 
 import copy
 import random
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.testing import assert_close
 
 import masked_layers as ml
 
-from ...one_by_one import pad
+from ...one_by_one import assert_finite_ones_close, pad
 from ...programs import IDIOMS, model_of, random_program, random_samples
 
 
@@ -25,10 +24,11 @@ def own_part(y, row, wanted, side):
 def is_silent(stock, model, samples, side, more=2):
     """Asserts that the result is right if it is."""
     x, mask = pad(samples, [1], side, more)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    try:
         y = model(x, mask=mask)
-    if caught or model.forward.settings.unsure_in:
+    except RuntimeError as error:
+        if not str(error).startswith("mask_model cannot vouch"):
+            raise
         return False
     rows = [row for row, own in enumerate(samples) if own.numel()]
     wanted = [stock(samples[row]) for row in rows]
@@ -40,8 +40,10 @@ def is_silent(stock, model, samples, side, more=2):
         for ys, owner in ((found, model), (wanted, stock))
         if wanted[0].requires_grad
     ]
-    if grads and all(grad.isfinite().all() for grad in grads[1]):
-        assert_close(*grads, rtol=1e-5, atol=1e-5, msg=lambda text: f"{stock.source}{text}")
+    if grads:
+        assert_finite_ones_close(
+            *grads, rtol=1e-5, atol=1e-5, msg=lambda text: f"{stock.source}{text}"
+        )
     return True
 
 
@@ -67,6 +69,6 @@ def run_program(seed):
 
 
 @pytest.mark.slow(cases=2)
-@pytest.mark.parametrize("first", range(0, 3000, 50))
-def test_random_programs_are_never_silently_wrong_and_mostly_silent(first):
-    assert sum(map(run_program, range(first, first + 50))) >= 0.85 * 50
+@pytest.mark.parametrize("first", range(0, 3000, 25))
+def test_random_programs_are_never_wrong_and_nearly_all_run(first):
+    assert sum(map(run_program, range(first, first + 25))) >= 0.97 * 25

@@ -156,7 +156,9 @@ def verdicts(function):
 @pytest.mark.slow(cases=1)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(5))
-def test_every_function_of_torchs_is_right_or_unsure_and_most_have_a_rule(part, monkeypatch):
+def test_every_function_of_torchs_is_right_or_unsure_and_most_have_a_rule(
+    part, monkeypatch, no_graphs
+):
     monkeypatch.setattr(held.Held, "bar_to_the_loop", lambda _: "the test forbids it")
     found = Counter(own for function in list(sweepable())[part::5] for own in verdicts(function))
     assert found["right"] > max(3 * found["unsure"], 50)

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -99,7 +100,7 @@ def test_samples_do_not_meet_in_a_batch_without_padding_either(name):
 
 @pytest.mark.parametrize("name", ["ridge", "first_row", "size_of_first_row", "all", "closed_gate"])
 @pytest.mark.parametrize("bar", ["loss", "statistics"])
-def test_with_no_route_left_it_raises_every_time(name, bar):
+def test_with_no_route_left_it_raises_every_time(name, bar, no_graphs):
     def run(self, x, mask):
         y = ESCAPES[name](self, x, mask).sin()
         if bar == "loss":
@@ -114,6 +115,28 @@ def test_with_no_route_left_it_raises_every_time(name, bar):
             model(x, mask)
     with pytest.warns(UserWarning, match="cannot vouch"):
         ml.mask_model(model, if_unsure="warn")(x, mask)
+
+
+def test_a_graph_is_the_last_resort_where_the_loop_would_lose_the_batchs_statistics():
+    model, samples = Model(lambda self, x, mask: self.norm(x.mT / x[0].numel()).mT), sequences()
+    model.norm, (x, mask) = nn.BatchNorm1d(3).double(), pad(samples, [1])
+    wanted = model.norm(torch.cat([own[0] / own.numel() for own in samples]))
+    assert_close(ml.mask_model(model)(x, mask)[mask], wanted)
+    assert ml.explain_masking(model).route == "graph"
+
+
+def test_experts_that_sort_the_tokens_of_a_batch_keep_their_loss_on_the_eager_route():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    model, samples = (
+        transformers.MixtralForCausalLM(config),
+        [torch.randint(9, [n]) for n in (6, 3)],
+    )
+    wanted = sum(model(x[None], labels=x[None]).loss * (len(x) - 1) for x in samples) / 7
+    ids, mask = ml.pad_sequences(samples)
+    found = ml.mask_model(model, "attention_mask")(ids, mask.long(), labels=ids).loss
+    assert_close(found, wanted)
+    assert ml.explain_masking(model).route == "eager"
 
 
 def test_a_line_that_a_later_call_reaches_is_checked_and_its_pass_undone():
