@@ -27,6 +27,7 @@ FREED = (
 pytree = _pytree
 assert_without_waiting = torch._assert_async
 MODULE_CALL = nn.Module._call_impl.__code__
+ON_STATE_DICTS = ("_state_dict_", "_load_state_dict_", "_non_persistent_")  # which no call reads
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 BatchNorm = nn.modules.batchnorm._BatchNorm
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence

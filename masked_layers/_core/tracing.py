@@ -16,6 +16,13 @@ paused = _disable_current_modes
 without_torch_function = torch._C._disabled_torch_function_impl
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """With no mode of either kind."""
+    with paused(), torch._C.DisableTorchFunction():
+        yield
+
+
 class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True  # such as torch.cond, which are no `Operator`
 

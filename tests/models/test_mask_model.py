@@ -254,7 +254,7 @@ def test_two_stages_of_one_padded_length_keep_their_own_masks():
     [
         (lambda x: F.max_pool1d(x, 2) + x[..., : x.shape[2] // 2].roll(int(x.shape[2]), 2), "size"),
         (lambda x: x.repeat_interleave((x[0, 0] > 0).long() + 1, 2), "depend on the data"),
-        (lambda x: torch.from_numpy(x.detach().numpy()).flip(2), "looks like a batch"),
+        (lambda x: torch.from_numpy(x.detach().numpy()).flip(2), "hands padded values to NumPy"),
     ],
 )
 def test_an_unknown_mask_is_an_error_that_names_the_cause(run, reason, no_graphs):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._core.tracing import unwatched
 from .places import is_dense
 
 _HUGE = 1e4  # beyond this a value is taken for a fill, which says nothing of the others' scale
@@ -13,6 +14,7 @@ _SMALLEST_SCALE = 1e-3  # a result may be nothing but rounding
 _HALF = torch.finfo(torch.float16).eps
 
 
+@unwatched()
 def are_close(found: Tensor, wanted: Tensor, precision: float) -> bool:
     """To half of the digits that the arithmetic has."""
     if found.dtype != wanted.dtype or found.shape != wanted.shape:
@@ -58,7 +60,14 @@ def gradients_differ(
         wanted = _gradients([y for _, y in pairs], sources)
     except RuntimeError:  # the model has no gradient, or checkpoints in the reentrant way
         return False
-    found, errors, sizes = _gradients([y for y, _ in pairs], sources), [], []
+    return _differ(_gradients([y for y, _ in pairs], sources), wanted, precision)
+
+
+@unwatched()
+def _differ(
+    found: Sequence[Tensor | None], wanted: Sequence[Tensor | None], precision: float
+) -> bool:
+    errors, sizes = [], []
     for a, b in zip(found, wanted, strict=True):
         if (like := a if b is None else b) is not None:
             a, b = (torch.zeros_like(like) if own is None else own for own in (a, b))

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -49,11 +49,11 @@ class Place:
         write: Callable[[Any], Any],
         compare: Callable[[Any, Any], bool] = is_same,
     ) -> None:
-        self.name, self._read, self._write, self._compare = name, read, write, compare
+        self.name, self.get, self._write, self.compare = name, read, write, compare
 
     def read(self) -> Any:
         try:
-            return self._read()
+            return self.get()
         except (AttributeError, ValueError, LookupError):  # an empty slot, cell or variable
             return ABSENT
 
@@ -63,7 +63,7 @@ class Place:
 
     def changes(self, saved: Any) -> dict[str, Any]:
         """What it held, by name, where it now holds something else."""
-        return {} if self._compare(self.read(), saved) else {self.name: saved}
+        return {} if self.compare(self.read(), saved) else {self.name: saved}
 
 
 class Attributes(Place):
@@ -81,6 +81,12 @@ class Attributes(Place):
 
     def _changed(self, saved: dict[str, Any]) -> list[str]:
         now = self.read()
+        if (
+            len(now) == len(saved)
+            and all(map(is_, now.values(), saved.values()))
+            and [*now] == [*saved]
+        ):
+            return []
         keys = [k for k in saved | now if now.get(k, ABSENT) is not saved.get(k, ABSENT)]
         return [k for k in keys if not is_same(now.get(k, ABSENT), saved.get(k, ABSENT))]
 
@@ -127,7 +133,7 @@ class Contents(Place):
 
     def changes(self, saved: tuple[Any, ...]) -> dict[str, Any]:
         now = self.read()
-        if is_same(now, saved):
+        if not (now or saved) or is_same(now, saved):
             return {}
         gone = [old for old, new in zip(saved, now, strict=False) if not is_same(old, new)]
         return {self.name: (*gone, *saved[len(now) :])}
@@ -137,7 +143,7 @@ class Form(Place):
     """All of a tensor but its values, which a graph reads anew at each call."""
 
     def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self.tensor, self._compare = name, tensor, tuple.__eq__
+        self.name, self.tensor, self.compare = name, tensor, tuple.__eq__
 
     def read(self) -> tuple[Any, ...]:
         return form_of(self.tensor)

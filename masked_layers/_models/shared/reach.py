@@ -189,7 +189,11 @@ class Reach:
         place = self._attributes.get(id(owner))
         if place is not None and place.names is self._names:
             place.names = None
-            self._waiting += [pair for pair in place.table.items() if place.watches(pair[0])]
+            self._waiting += [
+                (key, value)
+                for key, value in place.table.items()
+                if place.watches(key) and not key.startswith(runtime.ON_STATE_DICTS)
+            ]
 
     def _search(self) -> None:
         while self._waiting:

@@ -53,10 +53,12 @@ class Rehearsal:
         return [before.places[0] for before, _ in self._written.values()]
 
     def reset(self) -> None:
-        with tracing.paused():
-            self.effects |= {id(place): place for place in self.state.changed()}
+        with tracing.unwatched():
             # FSDP exchanges the parameters as it goes, and keeps its own account of that.
-            self.state.restore(lambda place: self.is_sharded and place.name == "_parameters")
+            changed = self.state.restore(
+                lambda place: self.is_sharded and place.name == "_parameters"
+            )
+            self.effects |= {id(place): place for place in changed}
             for key, (before, after) in self._written.items():
                 self.effects[key] = before.places[0]
                 if not after.changed():  # or else another thread has had the last word

@@ -5,7 +5,7 @@ from itertools import chain
 from operator import getitem, is_
 from typing import Any
 
-from .places import Attributes, Contents, Form, Place, Stream, form_of
+from .places import ABSENT, Attributes, Contents, Form, Place, Stream, form_of, is_same
 
 
 class State:
@@ -35,10 +35,17 @@ class State:
                 found |= place.changes(saved)
         return found
 
-    def restore(self, is_spared: Callable[[Place], bool] = lambda _: False) -> None:
+    def restore(self, is_spared: Callable[[Place], bool] = lambda _: False) -> list[Place]:
+        """Returns the places that had changed."""
+        changed = []
         for place, saved in self._pairs():
-            if (isinstance(place, Attributes) or place.changes(saved)) and not is_spared(place):
+            if place.changes(saved):
+                changed.append(place)
+            if (changed[-1:] == [place] or getattr(place, "left_out", None)) and not is_spared(
+                place
+            ):
                 place.write(saved)
+        return changed
 
     def is_unchanged(self) -> bool:
         """As `not changes()`, but quick enough for every call."""
@@ -60,6 +67,7 @@ class _Glance:
         self._views: list[Any] = []
         self._tensors: list[Any] = []
         self._others: list[tuple[Place, Any]] = []
+        self._readers: list[Callable[[], Any]] = []
         self._empty: list[Any] = []
         for place, saved in pairs:
             if isinstance(place, Attributes):
@@ -74,13 +82,18 @@ class _Glance:
                 self._views += place.views
             elif isinstance(place, Form):
                 self._tensors.append(place.tensor)
+            elif type(place) is Place and saved is not ABSENT and place.compare is is_same:
+                self._readers.append(place.get)
             elif not isinstance(place, Stream):
                 self._others.append((place, saved))
         self._sizes, self._forms = list(map(len, self._holders)), list(map(form_of, self._tensors))
         self._values = list(self._present())
 
     def _present(self) -> Any:
-        return chain(map(getitem, self._tables, self._keys), chain.from_iterable(self._views))
+        singles = [read() for read in self._readers]
+        return chain(
+            map(getitem, self._tables, self._keys), singles, chain.from_iterable(self._views)
+        )
 
     def sees_no_change(self) -> bool:
         try:
@@ -91,5 +104,5 @@ class _Glance:
                 and list(map(form_of, self._tensors)) == self._forms
                 and not any(place.changes(saved) for place, saved in self._others)
             )
-        except (KeyError, RuntimeError):  # an attribute is gone, or another thread is writing
+        except (LookupError, AttributeError, ValueError, RuntimeError):  # something is gone
             return False
