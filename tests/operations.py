@@ -598,6 +598,9 @@ TESTED_ELSEWHERE = {
     "PaddingReport": "test_audit.py",
     "window_mask": "test_stock_layers.py",
     "mask_model": "test_mask_model.py",
+    "unmask_model": "test_hosts.py",
+    "explain_masking": "test_hosts.py",
+    "unpad_sequences": "test_masks_and_packing.py",
 }
 
 # Right padding, left padding, holes, nothing, everything, and a single entry.

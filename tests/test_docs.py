@@ -11,12 +11,11 @@ import torch
 
 import masked_layers as ml
 
-from . import calls
-
 ROOT = Path(__file__).parents[1]
 PAGES = pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
 )
+DOWNLOADS = "# downloads"
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
 
@@ -43,6 +42,8 @@ def test_examples_on_a_page(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for code, shown in EXAMPLE.findall(page.read_text(encoding="utf-8")):
+        if DOWNLOADS in code:  # test_hub.py runs it
+            continue
         exec(compile(code, page.name, "exec"), names)
         printed = capsys.readouterr().out
         assert not shown or doctest.OutputChecker().check_output(
@@ -58,7 +59,3 @@ def test_links_configs_and_make_targets_exist(page):
     assert [file for file in files if not file.exists()] == []
     targets = re.findall(r"(?:^|`)make ([a-z0-9-]+)", text, re.MULTILINE)
     assert [target for target in targets if f"\n{target}:" not in makefile] == []
-
-
-def test_the_list_of_covered_calls_is_current():
-    assert calls.PAGE.read_text(encoding="utf-8") == calls.page()

@@ -37,8 +37,8 @@ def choose(
         if held is not None and (bar := held.bar_to_graphs()) is not None:
             return Choice(None, bar)
         plan = graphs().plan(model, samples, is_compiled)
-        bar = plan.refusal if held is None else plan.bar_to_one_batch(samples)
-        return Choice("graph" if bar is None else None, bar, plan)
+        why = plan.refusal if held is None else plan.bar_to_one_batch(samples)
+        return Choice("graph" if why is None else None, why, plan)
 
     first = by_graphs() if prefers_graphs else Choice(None, "skip_padding is off")
     if first.route is not None:

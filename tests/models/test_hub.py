@@ -10,6 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import masked_layers as ml
 
+from ..test_docs import DOWNLOADS, EXAMPLE, ROOT
+
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("default")]
 
 TEXTS = ["Yes.", *(" ".join(topics[name].split()[:n]) for name, n in [("assert", 9), ("with", 40)])]
@@ -96,3 +98,86 @@ def test_skipping_gives_the_same_outputs_with_less_arithmetic(name):
             flops.append(counter.get_total_flops())
     assert_close(outputs, [alone, alone], rtol=1e-3, atol=1e-3)
     assert flops[1] < 0.7 * flops[0]
+
+
+def test_the_readmes_example_takes_the_graph_and_changes_no_embedding():
+    examples = EXAMPLE.findall((ROOT / "README.md").read_text(encoding="utf-8"))
+    (code,) = [code for code, _ in examples if DOWNLOADS in code]
+    exec(code, names := {"ml": ml})
+    found = (model := names["encoder"]).encode(TEXTS)
+    assert ml.explain_masking(model).route == "graph"
+    assert_close(found, ml.unmask_model(model).encode(TEXTS, batch_size=1), rtol=0, atol=1e-5)
+
+
+def test_a_cross_encoder_and_a_pipeline():
+    from sentence_transformers import CrossEncoder
+
+    ranker, pairs = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2"), [("why", t) for t in TEXTS]
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    classify = transformers.pipeline("text-classification", name)
+
+    def scores(size):
+        found = classify(TEXTS, batch_size=size)
+        return [*ranker.predict(pairs, batch_size=size), *(own["score"] for own in found)]
+
+    wanted = scores(1)
+    for model in (ranker, classify.model):
+        ml.mask_model(model, "attention_mask", skip_padding=True)
+    assert scores(3) == pytest.approx(wanted, abs=1e-4)
+    assert {ml.explain_masking(model).route for model in (ranker, classify.model)} == {"graph"}
+
+
+@pytest.mark.parametrize("masks", ["attention_mask", {"attention_mask": {"input_ids": 1}}])
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+def test_generate_gives_each_prompt_its_own_words(name, use_cache, masks):
+    is_causal = "gpt" in name
+    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
+    model, tokenizer = kind.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    options = {"min_new_tokens": 8, "max_new_tokens": 8, "use_cache": use_cache}
+
+    def continued(*texts):
+        side = "left" if is_causal else "right"
+        inputs = tokenizer([*texts], padding=True, padding_side=side, return_tensors="pt")
+        return model.generate(**inputs, **options)[:, -8:]
+
+    prompts = ["My favourite food is", TEXTS[2]]
+    wanted = torch.cat([continued(text) for text in prompts])
+    ml.mask_model(model, masks, skip_padding=True)
+    assert torch.equal(continued(*prompts), wanted)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_lora_step_with_checkpointing_has_the_gradient_of_the_unpadded_texts(side):
+    import peft
+
+    name = "distilbert/distilgpt2"
+    calm = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, **calm)
+    model.gradient_checkpointing_enable()
+    config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False)
+    model = peft.get_peft_model(model, config).train()
+    learned = [own for own in model.parameters() if own.requires_grad]
+    texts = [*map(torch.tensor, transformers.AutoTokenizer.from_pretrained(name)(TEXTS).input_ids)]
+    total = sum(model(x[None], labels=x[None]).loss * (len(x) - 1) for x in texts)
+    wanted = torch.autograd.grad(total / sum(len(x) - 1 for x in texts), learned)
+    ids, mask = ml.pad_sequences(texts, padding_side=side)
+    ml.mask_model(model, "attention_mask", skip_padding=True)
+    loss = model(ids, attention_mask=mask.long(), labels=ids.where(mask, -100)).loss
+    assert_close(torch.autograd.grad(loss, learned), wanted, rtol=1e-2, atol=1e-3)
+    assert ml.explain_masking(model).route == "graph"
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_a_ctc_loss_in_training_is_that_of_the_unpadded_clips(skip_padding):
+    model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    torch.nn.init.zeros_(model.wav2vec2.masked_spec_embed)  # which the checkpoint lacks
+    clips, labels = [torch.randn(n) for n in (16000, 9000)], torch.tensor([[5, 6, 7], [8, 9, -100]])
+    wanted = sum(
+        model(x[None], labels=own[None]).loss for x, own in zip(clips, labels, strict=True)
+    )
+    x, mask = ml.pad_sequences(clips)
+    ml.mask_model(model, "attention_mask", skip_padding=skip_padding)
+    assert_close(model(x, mask.long(), labels=labels).loss, wanted, rtol=1e-3, atol=0)
+    assert model.train()(x, mask.long(), labels=labels).loss.isfinite()  # with SpecAugment
