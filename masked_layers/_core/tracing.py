@@ -93,6 +93,8 @@ def out_of_place(op: Operator) -> Operator | None:
 def binding_of(op: Operator) -> Callable[..., Any]:
     """torch's Python function of that name, which starts in a third of the operator's time."""
     name = name_of(op)
+    if any(own.name == "alpha" and not own.kwarg_only for own in op._schema.arguments):
+        return op  # by position, `torch.add` would take the number before it for alpha
     for space in (torch._C._VariableFunctions, torch._C._nn) if op.namespace == "aten" else ():
         if hasattr(space, name):
             return getattr(space, name)
@@ -143,6 +145,17 @@ def is_in_autograd_function() -> bool:
 def autocast_state(device: torch.device) -> torch.dtype | None:
     is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Within `recording`, which turns it off."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as undo:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            undo.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
 
 
 @contextmanager

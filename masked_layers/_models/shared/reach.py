@@ -39,7 +39,7 @@ _WRAPPERS: tuple[type, ...] = (
 )
 _WRAPPERS += (partial, functools.partialmethod, functools.cached_property)
 _SEARCHED = (nn.Module, types.SimpleNamespace, Namespace)  # whoever wrote their class
-_CACHED = type(functools.cache(int))
+CACHED = type(functools.cache(int))
 # The parts of torch that belong to a model.
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.distributions.")
 
@@ -92,7 +92,7 @@ class Reach:
         self._unnamed: defaultdict[str, list[Callable[[], Any]]] = defaultdict(list)
         self._under: defaultdict[str, list[Any]] = defaultdict(list)  # the objects under a name
         self._opening: set[str] = set()  # the names of objects that are read by any name
-        self._codes: dict[int, tuple[types.CodeType, bool]] = {}
+        self._codes: dict[int, tuple[types.CodeType, dict[str, Any], bool]] = {}
         self._waiting: list[tuple[str, Any]] = []
         self._python_modules: dict[int, Any] = {}
         self.add(*roots)
@@ -100,6 +100,13 @@ class Reach:
     def add(self, *roots: Any) -> None:
         self._waiting += [(type(root).__name__, root) for root in roots]
         self._search()
+
+    def has_named(self, name: str) -> bool:
+        return name in self._names
+
+    def code_that_names(self, *names: str) -> list[tuple[types.CodeType, dict[str, Any]]]:
+        """Each with its globals."""
+        return [own[:2] for own in self._codes.values() if {*names} <= {*own[0].co_names}]
 
     def is_sharded(self) -> bool:
         """Whether a run gathers parameters from other ranks."""
@@ -135,11 +142,11 @@ class Reach:
         if id(code) not in self._codes:
             names = _names_in(code)
             is_opening = not module.startswith(_LAYERS) and bool(names & _BY_ANY_NAME)
-            self._codes[id(code)] = code, is_opening
+            self._codes[id(code)] = code, frame.f_globals, is_opening
             self._read_code(frame.f_globals, names, is_opening)
         if code is runtime.MODULE_CALL:
             self.called[frame.f_locals["self"]] = None
-        elif self._codes[id(code)][1]:
+        elif self._codes[id(code)][2]:
             for value in frame.f_locals.values():
                 self._open(value)
         self._search()
@@ -231,9 +238,9 @@ class Reach:
                 self._visit_attributes(value.__name__, value)
         elif kind is types.FunctionType:
             self._visit_function(value)
-        elif issubclass(kind, (*_WRAPPERS, _CACHED)) or kind.__name__.startswith("cython_function"):
+        elif issubclass(kind, (*_WRAPPERS, CACHED)) or kind.__name__.startswith("cython_function"):
             self._waiting += [(name, getattr(value, part, None)) for part in _WRAPPED]
-            for held in gc.get_referents(value) if kind is _CACHED else ():
+            for held in gc.get_referents(value) if kind is CACHED else ():
                 results = held.values() if isinstance(held, dict) else [held]
                 self._waiting += [(name, result) for result in results]
         elif kind is ContextVar:

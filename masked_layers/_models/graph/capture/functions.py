@@ -22,6 +22,7 @@ from ..rewrites.making import one_hot, scalar
 from ..rewrites.moving import unfold
 from ..trace import Source
 from ..traced import Traced, real_of
+from .gradients import gradient
 from .recorder import Recorder
 
 
@@ -143,7 +144,6 @@ _UNFOLLOWED = {
     Tensor.register_hook: "it registers a hook on a tensor",
     Tensor.retain_grad: "it retains the gradient of a tensor",
     Tensor.backward: "it takes a gradient",
-    torch.autograd.grad: "it takes a gradient",
     Tensor.data.__set__: "it sets the data of a tensor",  # type: ignore[attr-defined]
 }
 
@@ -157,6 +157,8 @@ class Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _UNFOLLOWED:
             raise self._recorder.refuse(_UNFOLLOWED[func])
+        if func is torch.autograd.grad:
+            return gradient(self._recorder, *args, **kwargs)
         if func in _READERS:
             return self._read(func, self._recorder.traced(args[0]), args[1:], kwargs)
         if func == Tensor.requires_grad.__get__ and isinstance(args[0], Traced):  # type: ignore[attr-defined]
@@ -164,6 +166,8 @@ class Functions(TorchFunctionMode):
         if func is Tensor.requires_grad_ or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
             return self._ask_for_gradient(*args, **kwargs)
         given = pytree.tree_leaves((args, kwargs)) if func in _WITH_SIZES else ()
+        if func is torch.tensor and args and isinstance(args[0], Traced):  # it stands for an array
+            return args[0].detach().to(kwargs.get("device"), kwargs.get("dtype"), copy=True)
         if func in _FROM_LISTS:
             data = args[func is Tensor.new_tensor :] or [kwargs.get("data")]
             held = [] if isinstance(data[0], Tensor) else pytree.tree_leaves(data[0])

@@ -1,9 +1,9 @@
-"""Python's own functions that would ask a length for one plain number."""
+"""Functions of Python's and NumPy's that would ask a length for one plain number."""
 
 import math
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
@@ -11,10 +11,13 @@ from typing import Any
 import torch
 
 from ...._core.symbols import SYMBOLIC
+from ...shared.places import Attributes
+from ...shared.reach import CACHED, Reach
+from ..traced import Traced
 
 
 class Conversion:
-    """A line that has called `int` or `float` on a size."""
+    """A line that has called `int`, `float` or `range` on a size."""
 
     def __init__(self, frame: FrameType) -> None:
         self.namespace = frame.f_globals
@@ -27,60 +30,128 @@ class Conversion:
         return isinstance(other, Conversion) and self.line == other.line
 
 
-class _Converting(type):
-    """Stands for `int` or `float`, and leaves a size symbolic."""
+def _is_size(*args: Any) -> bool:
+    return len(args) == 1 and isinstance(args[0], (torch.SymInt, torch.SymFloat))
 
-    plain: type
-    convert: Callable[[Any], Any]
+
+def _range(*args: Any) -> Any:
+    """A loop over chunks asks for their number only."""
+    if (
+        len(args) < 3
+        or isinstance(args[0], SYMBOLIC)
+        or isinstance(args[2], SYMBOLIC)
+        or args[2] < 2
+    ):
+        return range(*args)
+    start, stop, step = args
+    return range(start, start + int((stop - start + step - 1) // step) * step, step)
+
+
+def _type(*args: Any) -> Any:
+    return torch.Tensor if len(args) == 1 and isinstance(args[0], Traced) else type(*args)
+
+
+class _StandIn(type):
+    """For a built-in class, which it is in all but what a call of it does."""
+
+    call: Callable[..., Any]
+    instances: tuple[type, ...]
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        is_size = len(args) == 1 and isinstance(args[0], (torch.SymInt, torch.SymFloat))
-        return cls.convert(*args) if is_size else cls.plain(*args, **kwargs)
+        return cls.call(*args, **kwargs)
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, (cls.plain, torch.SymInt if cls.plain is int else torch.SymFloat))
+        return isinstance(value, cls.instances)
 
 
-_STAND_INS = {
-    plain.__name__: _Converting(plain.__name__, (plain,), {"plain": plain, "convert": convert})
-    for plain, convert in ((int, torch.sym_int), (float, torch.sym_float))
+def _stand_in(call: Callable[..., Any], *instances: type) -> type:
+    return _StandIn(instances[0].__name__, (), {"call": call, "instances": instances})
+
+
+_CONVERTING = {
+    "int": _stand_in(
+        lambda *a, **k: torch.sym_int(*a) if _is_size(*a) else int(*a, **k), int, torch.SymInt
+    ),
+    "float": _stand_in(
+        lambda *a: torch.sym_float(*a) if _is_size(*a) else float(*a), float, torch.SymFloat
+    ),
+    "range": _stand_in(_range, range),
 }
+_TYPE = _stand_in(_type, type)
 
 
 class _PrivateName(str):
     """The name of a global that only some lines find, and only in the thread that made it."""
 
     thread: int
-    lines: Collection[tuple[CodeType, int]]
+    lines: Collection[tuple[CodeType, int | None]]  # None for each line
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
         if threading.get_ident() != self.thread or not str.__eq__(self, other):
             return False
         frame = sys._getframe(1)
-        return (frame.f_code, frame.f_lineno) in self.lines
+        return any((frame.f_code, line) in self.lines for line in (frame.f_lineno, None))
 
 
 def _symbolic_log(number: Any, base: float = math.e) -> Any:
     return torch.sym_float(number).__sym_log2__() / math.log2(base)
 
 
+class _Either:
+    """A function that does as before, unless it is given a size or a tensor of the capture."""
+
+    def __init__(self, plain: Any, symbolic: Callable[..., Any]) -> None:
+        self.__wrapped__, self._symbolic = plain, symbolic
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        given += [own for value in given if isinstance(value, tuple) for own in value]
+        is_symbolic = any(isinstance(value, (*SYMBOLIC, Traced)) for value in given)
+        return (self._symbolic if is_symbolic else self.__wrapped__)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+def _replacements(reach: Reach) -> Iterator[tuple[dict[str, Any], str, Callable[..., Any]]]:
+    yield vars(math), "sqrt", torch.sym_sqrt
+    yield vars(math), "pow", lambda x, power: torch.sym_float(x) ** power
+    yield vars(math), "log", _symbolic_log
+    if (numpy := sys.modules.get("numpy")) is not None:
+        for name, own in (("minimum", torch.sym_min), ("maximum", torch.sym_max)):
+            if reach.has_named(name):
+                yield vars(numpy), name, own
+        if reach.has_named("arange") and (reach.has_named("np") or reach.has_named("numpy")):
+            yield vars(numpy), "arange", torch.arange
+            yield vars(torch), "from_numpy", lambda x: x
+    for place in reach.places:  # a cache would need one number to look up
+        if isinstance(place, Attributes) and place.owner is None:
+            for name, value in list(place.table.items()):
+                if type(value) is CACHED and place.watches(name):
+                    yield place.table, name, value.__wrapped__
+
+
+def _hide(
+    undo: ExitStack, name: str, value: Any, namespaces: Iterable[dict[str, Any]], lines: Any
+) -> None:
+    for namespace in {id(own): own for own in namespaces if name not in own}.values():
+        key = _PrivateName(name)
+        key.thread, key.lines = threading.get_ident(), lines
+        undo.callback(namespace.pop, key)
+        namespace[key] = value
+
+
 @contextmanager
-def symbolic_python(conversions: Collection[Conversion]) -> Iterator[None]:
+def symbolic_python(conversions: Collection[Conversion], reach: Reach) -> Iterator[None]:
     """On plain numbers, and so for any other thread, each function does as before."""
-
-    def either(plain: Any, symbolic: Any) -> Any:
-        return lambda x, *rest: (symbolic if isinstance(x, SYMBOLIC) else plain)(x, *rest)
-
-    stand_ins = {"sqrt": torch.sym_sqrt, "pow": lambda x, power: torch.sym_float(x) ** power}
     with ExitStack() as undo:
-        for name, symbolic in (stand_ins | {"log": _symbolic_log}).items():
-            undo.callback(setattr, math, name, plain := getattr(math, name))
-            setattr(math, name, either(plain, symbolic))
-        for namespace in {id(own.namespace): own.namespace for own in conversions}.values():
-            for name in [name for name in _STAND_INS if name not in namespace]:
-                key = _PrivateName(name)
-                key.thread, key.lines = threading.get_ident(), {own.line for own in conversions}
-                undo.callback(namespace.pop, key)
-                namespace[key] = _STAND_INS[name]
+        for table, name, symbolic in _replacements(reach):
+            undo.callback(table.__setitem__, name, table[name])
+            table[name] = _Either(table[name], symbolic)
+        lines = {own.line for own in conversions}
+        for name, stand_in in _CONVERTING.items():
+            _hide(undo, name, stand_in, [own.namespace for own in conversions], lines)
+        asking = reach.code_that_names("type", "Tensor")
+        _hide(undo, "type", _TYPE, [own for _, own in asking], {(code, None) for code, _ in asking})
         yield

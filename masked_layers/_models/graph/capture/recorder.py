@@ -66,7 +66,10 @@ def _has_sized_scalar(arguments: dict[str, Any]) -> bool:
 class Recorder(tracing.DispatchMode):
     """It is also the algebra of the model's sizes: a question about one becomes a guard."""
 
-    def __init__(self, trace: Trace, counters: Sequence[Tensor], is_for_any_grad: bool) -> None:
+    def __init__(
+        self, trace: Trace, counters: Sequence[Tensor], is_for_any_grad: bool, keeps_examples: bool
+    ) -> None:
+        """A model that takes a gradient needs the examples of all its earlier tensors."""
         super().__init__()
         self.trace, self._is_for_any_grad = trace, is_for_any_grad
         self.refusal: RefusalError | None = None  # the first, since the model may catch it
@@ -75,6 +78,8 @@ class Recorder(tracing.DispatchMode):
         self._made: list[tuple[weakref.ref[Traced], str]] = []
         self.is_recording, self._depth = True, 0
         self._region: int | None = None
+        self.is_differentiating = False
+        self._keeps_examples, self.examples = keeps_examples, dict[Slot, Tensor]()
 
     kind_of = staticmethod(sizes.kind_of)
     apply = staticmethod(sizes.apply)
@@ -90,7 +95,7 @@ class Recorder(tracing.DispatchMode):
             self._guard(sizes.apply("eq", value, number))
             for (inner, _), (outer, _) in pairwise(islice(_stack(), 6)):
                 is_asked = inner.f_code.co_name in ("__int__", "__float__", "__index__")
-                is_asked &= not {"int", "float"}.isdisjoint(outer.f_code.co_names)
+                is_asked &= not {"int", "float", "range"}.isdisjoint(outer.f_code.co_names)
                 if is_asked and not outer.f_globals.get("__name__", "").startswith("torch"):
                     self.trace.conversions.add(Conversion(outer))
         return number
@@ -107,6 +112,8 @@ class Recorder(tracing.DispatchMode):
         return self.refusal
 
     def wrap(self, cell: Cell) -> Traced:
+        if self._keeps_examples:
+            self.examples.setdefault(cell.slot, cell.real)
         x = Traced(cell, [symbolic(self, size) for size in cell.slot.shape])
         if cell.slot.source == Source.SAMPLE:
             self._made.append((weakref.ref(x), model_line(_stack())))
@@ -125,6 +132,12 @@ class Recorder(tracing.DispatchMode):
                 yield
         finally:
             self._region = outer
+
+    @staticmethod
+    def differs_when_repeated(step: Step) -> bool:
+        return (is_random(step.op) and rules.pointwise.draws(step)) or rules.norms.mixes_samples(
+            step
+        )
 
     def kept(self) -> str | None:
         """The line that made a tensor of the sample's that somebody still holds."""
@@ -171,6 +184,9 @@ class Recorder(tracing.DispatchMode):
             self.trace.steps.append(step := Step(op, arguments, [], False, ""))
             self.trace.effects.append(step)
             return args[0]
+        if name == "detach" and self.is_differentiating and not self._depth:
+            cell = self.traced(args[0]).cell  # autograd saves a result so, and keeps its gradient
+            return self.wrap(Cell(cell.slot, cell.real))
         arguments = map_arguments(self.traced, tracing.bound(op, args, kwargs or {}))
         self._depth += 1
         try:

@@ -91,7 +91,7 @@ def _record(
     trace = Trace(own, torch.is_grad_enabled())
     norms = [m for m in reach.modules if isinstance(m, runtime.BatchNorm) and m.track_running_stats]
     counters: list[Any] = [norm.num_batches_tracked for norm in norms]
-    recorder = Recorder(trace, counters, purpose.is_portable)
+    recorder = Recorder(trace, counters, purpose.is_portable, reach.has_named("grad"))
     # The symbols stand for lengths of 1 or more.
     lengths = [name if length else 0 for name, length in own.items()]
     trace.empty = tuple(not length for length in own.values())
@@ -100,7 +100,7 @@ def _record(
         with (
             tracing.recording(None if purpose.is_portable else EXPORTING),
             runtime.checkpoints_by(recorder.checkpointed),
-            symbolic_python(conversions),
+            symbolic_python(conversions, reach),
             symbolic_einx(),
             Functions(recorder),
             recorder,

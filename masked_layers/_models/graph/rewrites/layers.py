@@ -134,19 +134,20 @@ def _instance_norm(
 
 
 def _statistics(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor]:
+    """A norm's backward reads them, so a gradient of that needs theirs."""
     return x.mean(axes, True), (x.var(axes, correction=0, keepdim=True) + eps).rsqrt()
 
 
 @rewrite("native_layer_norm")
 def _native_layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     y = torch.layer_norm(x, shape, weight, bias, eps)
-    return y, *_statistics(x.detach(), list(range(-len(shape), 0)), eps)
+    return y, *_statistics(x, list(range(-len(shape), 0)), eps)
 
 
 @rewrite("native_group_norm")
 def _native_group_norm(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
     groups, eps = options[-2:]
-    each = _statistics(x.detach().reshape(x.shape[0], groups, -1), [2], eps)
+    each = _statistics(x.reshape(x.shape[0], groups, -1), [2], eps)
     return torch.group_norm(x, groups, weight, bias, eps), *[own.squeeze(2) for own in each]
 
 

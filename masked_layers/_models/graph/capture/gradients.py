@@ -1,0 +1,81 @@
+"""A gradient that a model takes in its forward, as more steps of its graph.
+
+Recording happens below autograd. So the steps from the inputs to the outputs are made again above
+it, and what its backward then calls is recorded like any other call.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core import tracing
+from ...._core.symbols import symbolic
+from ..sizes import Expr
+from ..trace import Slot, Step, leaves, map_arguments
+from ..traced import Cell
+from .recorder import Recorder
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, Tensor) else list(values)
+
+
+def _between(steps: Sequence[Step], inputs: set[Slot], outputs: set[Slot]) -> list[Step]:
+    reached, onward = set(inputs), []
+    for step in steps:
+        is_cut = not step.has_grad or tracing.name_of(step.op) == "detach"
+        if not is_cut and reached.intersection(step.operands()):
+            reached.update(step.results)
+            onward.append(step)
+    needed, found = set(outputs), []
+    for step in reversed(onward):
+        if needed.intersection(step.results) and not inputs.intersection(step.results):
+            needed.update(step.operands())
+            found.append(step)
+    return found[::-1]
+
+
+def gradient(
+    recorder: Recorder,
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    create_graph: bool = False,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """As `torch.autograd.grad`."""
+
+    def slot_of(x: Tensor) -> Slot:
+        return recorder.traced(x).cell.slot
+
+    def tensor_of(slot: Slot) -> Tensor:
+        return recorder.wrap(Cell(slot, recorder.examples[slot]))
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, Slot):
+            return again[value] if value in again else tensor_of(value)
+        return symbolic(recorder, value) if isinstance(value, Expr) else value
+
+    ends, starts = [*map(slot_of, _listed(outputs))], [*map(slot_of, _listed(inputs))]
+    steps = _between(recorder.trace.steps, {*starts}, {*ends})
+    if options.get("is_grads_batched") or any(map(recorder.differs_when_repeated, steps)):
+        raise recorder.refuse("it takes a gradient through chance or batch statistics")
+    with tracing.with_autograd(), torch.enable_grad(), ExitStack() as undo:
+        undo.callback(setattr, recorder, "is_differentiating", False)
+        recorder.is_differentiating = True
+        again = {slot: tensor_of(slot).requires_grad_() for slot in starts}
+        for step in steps:
+            args, kwargs = tracing.unbound(step.op, map_arguments(argument, step.arguments))
+            again.update(zip(step.results, leaves([step.op(*args, **kwargs)]), strict=False))
+        found = torch.autograd.grad(
+            [argument(slot) for slot in ends],
+            [again[slot] for slot in starts],
+            grad_outputs,
+            create_graph=create_graph,
+            allow_unused=options.get("allow_unused"),
+            materialize_grads=options.get("materialize_grads", False),
+        )
+    return tuple(None if y is None else tensor_of(slot_of(y)) for y in found)

@@ -1,0 +1,142 @@
+"""The idioms of published structure models and potentials, each in one graph."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import masked_layers as ml
+
+from ...one_by_one import PACKINGS, assert_matches, packing, pad, routes
+from .test_vmap_edges import X, assert_as_the_loop, sequences
+
+
+def in_chunks(x):
+    return torch.cat([x[:, i : i + 16].softmax(1) for i in range(0, x.shape[1], 16)], 1)
+
+
+def by_type(tree):
+    if type(tree) is list:
+        return [by_type(own) for own in tree]
+    assert type(tree) is torch.Tensor
+    return tree.sin()
+
+
+@functools.cache
+def identities(shape, dtype):
+    return torch.eye(4, dtype=dtype).expand(*shape, 4, 4)
+
+
+IDIOMS = {
+    "chunks": in_chunks,
+    "type": lambda x: by_type([x])[0],
+    "cache": lambda x: (identities(x.shape[:-1], x.dtype) @ x[..., None])[..., 0],
+    "one_hot": lambda x: F.one_hot(x[..., 0].argsort(), num_classes=x.shape[1]).to(x) @ x,
+    "minimum": lambda x: x.topk(np.minimum(5, x.shape[1]), 1).values.mean(1),
+    "arange": lambda x: x * torch.tensor(np.arange(x.shape[1]))[:, None],
+    "from_numpy": lambda x: x * torch.from_numpy(np.arange(x.shape[1]))[:, None],
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_goes_into_one_graph(name):
+    with routes() as taken:
+        assert_as_the_loop(IDIOMS[name])
+    assert taken == {"graphs": 1, "looped": 0}
+    assert isinstance(np.minimum, np.ufunc)
+
+
+def test_each_number_of_chunks_has_a_graph():
+    with routes() as taken:
+        assert_as_the_loop(in_chunks, sequences((40, 33, 9, 5, 48)))
+    assert taken == {"graphs": 2, "looped": 0}
+
+
+class Potential(nn.Module):
+    """It returns a molecule's energy, and the force on each atom."""
+
+    def __init__(self, creates_graph=True):
+        super().__init__()
+        self.creates_graph = creates_graph
+        self.pair = nn.Sequential(nn.Linear(1, 8), nn.SiLU(), nn.Linear(8, 8), nn.Softplus())
+        self.atom = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+
+    def forward(self, x):
+        with torch.enable_grad():
+            x.requires_grad_()
+            distances = ((x[:, :, None] - x[:, None]).square().sum(-1, True) + 1e-3).sqrt()
+            messages = self.pair(distances) * (-distances).softmax(2)
+            energy = self.atom(messages.sum(2)).sum((1, 2))
+            (slope,) = torch.autograd.grad(energy.sum(), x, create_graph=self.creates_graph)
+        return energy, -slope
+
+
+@pytest.mark.parametrize("creates_graph", [True, False])
+def test_forces_go_into_the_graph_and_train(creates_graph):
+    model = Potential(creates_graph).double()
+    samples = [x.detach() for x in sequences(width=3)]
+    wanted = [model(x.clone()) for x in samples]
+    batched = ml.masked_vmap(model, X, fullgraph=True)
+    for way in PACKINGS:
+        with packing(way):
+            found = batched(*pad(samples, [1], "both"))
+        assert found[0][1].requires_grad == creates_graph
+        learned = list(model.parameters()) if creates_graph else []
+        assert_matches(found, wanted, learned)
+    with torch.no_grad():
+        assert_matches(batched(*pad(samples, [1])), wanted)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_forces_compile_and_export():
+    model, samples = Potential().double(), [x.detach() for x in sequences(width=3)]
+    wanted, (x, mask) = [model(x.clone()) for x in samples], pad(samples, [1])
+    graph = ml.masked_vmap(model, X).capture(x, mask)
+    torch.compiler.reset()
+    compiled = torch.compile(graph, backend="aot_eager", fullgraph=True)
+    assert_matches(compiled(x, mask), wanted, list(model.parameters()))
+    assert_matches(torch.export.export(graph, (x, mask)).module()(x, mask), wanted)
+
+
+def esmfold():
+    module = {"sequence_dim": 16, "pairwise_dim": 8, "ipa_dim": 4, "resnet_dim": 8}
+    module |= {"num_heads_ipa": 2, "num_blocks": 1, "dropout_rate": 0.0}
+    trunk = {"num_blocks": 1, "sequence_state_dim": 16, "pairwise_state_dim": 8, "max_recycles": 1}
+    trunk |= {"sequence_head_width": 8, "pairwise_head_width": 4, "structure_module": module}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 33}
+    config = transformers.EsmConfig(
+        **sizes,
+        intermediate_size=16,
+        pad_token_id=1,
+        mask_token_id=32,
+        is_folding_model=True,
+        esmfold_config={"trunk": trunk, "fp16_esm": False},
+    )
+    model = transformers.EsmForProteinFolding(config).eval()
+    for own in model.parameters():
+        nn.init.normal_(own, std=0.2)
+    return model
+
+
+@pytest.mark.slow(cases=1)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("front", ["mask_model", "masked_vmap"])
+@torch.no_grad()
+def test_esmfold_gives_each_protein_its_own_scores(front):
+    model, proteins = esmfold(), [torch.randint(20, [n]) for n in (7, 4)]
+    wanted, (ids, mask) = [model(x[None]) for x in proteins], ml.pad_sequences(proteins)
+    if front == "mask_model":
+        found = ml.mask_model(model, "attention_mask")(ids, attention_mask=mask.long())
+        positions = found.positions[:, 1]
+    else:
+        batched = ml.masked_vmap(model, {"attention_mask": {"input_ids": 1}})
+        found, _ = batched(ids, attention_mask=mask.long())
+        positions = found.positions[1]
+    assert_close(found.ptm, torch.stack([own.ptm for own in wanted]))
+    assert_close(found.plddt[1, :4], wanted[1].plddt[0])
+    assert_close(positions[:, :4].flatten(), wanted[1].positions.flatten(), rtol=1e-4, atol=1e-4)
