@@ -12,7 +12,7 @@ from .._core import runtime
 from .._core.checks import check_flag
 from .explanation import Explanation
 from .routes import Choice, choose, explainer
-from .shared import ranks
+from .shared import holes, ranks
 from .shared.containers import closed, opened
 from .shared.declaration import Arguments, MaskMeans, Masks, names_in, parse
 from .shared.habits import has_batch_statistics
@@ -58,6 +58,9 @@ def masked_vmap(
         (tensor([4, 2]), True)
     """
     return MaskedVmap(model, masks, mask_means, fullgraph)
+
+
+_without_holes = runtime.uncompiled(holes.without_holes)
 
 
 @dataclass
@@ -112,7 +115,7 @@ class MaskedVmap(nn.Module):
             self._prepared = _Prepared(self.model, Arguments(self._forward(), self.masks), graphs)
         return self._prepared
 
-    def _samples(self, args: Any, kwargs: Any) -> Samples:
+    def _samples(self, args: Any, kwargs: Any, is_for_capture: bool = False) -> Samples:
         arguments = self._parts().arguments
         given = opened(arguments.bind(args, kwargs), names_in(self.masks))
         if runtime.is_exporting() or any(getattr(x, "is_meta", 0) for x in given.values()):
@@ -122,13 +125,21 @@ class MaskedVmap(nn.Module):
             )
         _check_names(given, self.masks)
         samples = Samples(given, Terms(self.masks, self.mask_means, len(args), arguments.added))
-        _check_samples(samples)
+        _check_objects(samples)
+        holes.check_holes(samples, may_pass=not is_for_capture)
         return samples
 
     def _prepare(self, args: Any, kwargs: Any, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
+        samples = self._samples(args, kwargs)
+        if not samples.holed():
+            return self._prepare_route(samples, is_compiled)
+        run = self._prepare_route(holes.with_masks_as_inputs(samples), is_compiled)
+        return lambda: _without_holes(samples, *run())
+
+    def _prepare_route(self, samples: Samples, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
         from .graph.results import prepare_with_masks
 
-        parts, samples = self._parts(), self._samples(args, kwargs)
+        parts = self._parts()
         choice = choose(parts.model, samples, lambda: parts.graphs, is_compiled=is_compiled)
         assert choice.plan is not None
         if choice.route == "loop" or len(choice.plan.parts) > 1 or parts.graphs.keeps_changing:
@@ -188,7 +199,9 @@ class MaskedVmap(nn.Module):
         from .graph.export.portable import Call, capture_portable
 
         call = Call(self.masks, self.mask_means, len(args))
-        return capture_portable(self.model, call, dict(closed(self._samples(args, kwargs).given)))
+        return capture_portable(
+            self.model, call, dict(closed(self._samples(args, kwargs, is_for_capture=True).given))
+        )
 
 
 def _check_names(given: Mapping[str, Any], masks: Masks) -> None:
@@ -206,14 +219,7 @@ def _check_names(given: Mapping[str, Any], masks: Masks) -> None:
             )
 
 
-def _check_samples(samples: Samples) -> None:
-    for name, mask in samples.masks.items():
-        if mask.holes is not None:
-            raise ValueError(
-                f"{name} has a hole in sample {samples.holed()[0]}: an excluded position between "
-                "included ones. masked_vmap cuts padding off the ends only. Close the hole with "
-                "repad, or use mask_model."
-            )
+def _check_objects(samples: Samples) -> None:
     for name, value in samples.objects.items():
         raise TypeError(
             f"masked_vmap cannot cut {name}, which holds a {type(value).__name__}, into samples. "

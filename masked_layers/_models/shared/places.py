@@ -35,6 +35,8 @@ def is_equal(a: Any, b: Any) -> bool:
     if isinstance(a, (list, tuple)):
         return len(a) == len(b) and all(map(is_equal, a, b))
     if a is not b and hasattr(a, "shape") and hasattr(a, "all"):
+        if isinstance(a, Tensor) and torch.equal(a, b):  # which is quick, but not for NaN
+            return True
         return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
     return is_same(a, b)
 

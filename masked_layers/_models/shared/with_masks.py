@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import loop
+from .holes import has_hidden_holes
 from .moves import placed
 from .places import is_same
 from .samples import Lengths, Samples
@@ -54,7 +55,7 @@ def _unclear(samples: Samples, seen: list[tuple[Lengths, Outputs]]) -> list[int]
     unclear = []
     for number, (own, extent) in enumerate(zip(columns, samples.extents, strict=True)):
         is_alike = len(set(own)) == 1 or columns.count(own) > 1
-        is_padded = min(extent.lengths) < extent.width
+        is_padded = min(extent.lengths) < extent.width or has_hidden_holes(samples)
         if is_alike and (max(own) == 1 or (is_padded and own[0] in sizes)):
             unclear.append(number)
     return unclear

@@ -103,6 +103,47 @@ def test_forces_compile_and_export():
     assert_matches(torch.export.export(graph, (x, mask)).module()(x, mask), wanted)
 
 
+class Pairs(nn.Module):
+    def __init__(self, reads_values):
+        super().__init__()
+        self.layer, self.reads_values = nn.Linear(4, 4).double(), reads_values
+
+    def forward(self, single, pair, mask):
+        count = int(mask.sum()) if self.reads_values else mask.sum()
+        y = (self.layer(pair) * mask[:, None, :, None]).sum(2) / count + single.cumsum(1)
+        return y, pair + y[:, None], y.sum(1)
+
+
+@pytest.mark.filterwarnings("ignore:masked_vmap runs the model on each sample")
+@pytest.mark.parametrize("reads_values", [False, True])
+@pytest.mark.parametrize("rows", [["011010", "111111", "000110"], ["1011", "1101"]])
+def test_a_missing_residue_reaches_a_model_that_takes_the_mask(rows, reads_values):
+    mask = torch.tensor([[int(own) for own in row] for row in rows]).bool()
+    model, pairs = Pairs(reads_values), ml.pair_mask(mask)
+    single, pair = (torch.randn(*own.shape, 4).double().requires_grad_() for own in (mask, pairs))
+    batched = ml.masked_vmap(model, {"mask": {"single": 1, "pair": (1, 2)}})
+    inputs = [ml.fill_padding(*own, torch.nan) for own in ((single, mask), (pair, pairs))]
+    ys, masks = batched(*inputs, mask)
+    assert ml.explain_masking(batched).route == ("loop" if reads_values else "graph")
+    assert_close(
+        [masks[0][..., 0], masks[1][..., 0], masks[2].all()], [mask, pairs, torch.tensor(True)]
+    )
+    found, wanted = [], []
+    for n, row in enumerate(rows):
+        own = slice(row.index("1"), row.rindex("1") + 1)
+        kept, both = mask[n, own], pairs[n, own, own]
+        given = single[n, own] * kept[:, None], pair[n, own, own] * both[..., None], kept
+        y, z, total = model(*[x[None] for x in given])
+        found += [ys[0][n, mask[n]], ys[1][n, pairs[n]], ys[2][n]]
+        wanted += [y[0, kept], z[0, both], total[0]]
+    sources = [single, pair, *model.parameters()]
+    grads = [
+        torch.autograd.grad(sum(y.sin().sum() for y in own), sources) for own in (found, wanted)
+    ]
+    assert_close((found, grads[0]), (wanted, grads[1]))
+    assert not ys[0][~mask].any()
+
+
 def esmfold():
     module = {"sequence_dim": 16, "pairwise_dim": 8, "ipa_dim": 4, "resnet_dim": 8}
     module |= {"num_heads_ipa": 2, "num_blocks": 1, "dropout_rate": 0.0}
