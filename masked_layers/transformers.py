@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn import functional as F
 
 from ._core.collectives import sum_over_ranks, world_size
 from ._losses.counted import counted_windows
@@ -59,6 +60,20 @@ class ExactLossMixin:
         for cause in (cause for cause, applies in refused.items() if applies):
             raise ValueError(f"ExactLossMixin cannot be exact with {cause}.")
         self._evaluated: list[Tensor] = []
+        self._given: Tensor | None = None  # the loss that compute_loss has last returned
+        if type(self).compute_loss is not ExactLossMixin.compute_loss:
+            vars(self)["compute_loss"] = self._by_the_subclass
+
+    def _by_the_subclass(self, *args: Any, **kwargs: Any) -> Any:
+        """It may look at the loss, but nothing could count the terms of another."""
+        result = type(self).compute_loss(self, *args, **kwargs)
+        if (result[0] if isinstance(result, tuple) else result) is not self._given:
+            raise ValueError(
+                f"ExactLossMixin cannot be exact with the compute_loss of {type(self).__name__}, "
+                "unless that returns the loss of super().compute_loss as it is. For a loss of your "
+                "own, use counted_windows."
+            )
+        return result
 
     def _targets(self, batch: Batch) -> Targets:
         labels = batch.get("labels")
@@ -131,6 +146,8 @@ class ExactLossMixin:
         outputs = model(**{**inputs, "labels": targets.for_the_model})
         if (logits := outputs.get("logits") if isinstance(outputs, Mapping) else None) is None:
             raise ValueError("ExactLossMixin needs the model to return its logits by that name.")
+        if logits.ndim == 2 and targets.scored.shape == (len(logits), 1):  # one class for each
+            logits = logits[:, None]
         logits, smoothing = targets.own_part(logits), self.args.label_smoothing_factor
         losses = masked_cross_entropy(
             logits, targets.scored, label_smoothing=smoothing, reduction="none"
@@ -138,12 +155,7 @@ class ExactLossMixin:
         tallies = {"loss": Tally.of(losses, targets.scored != IGNORED)}
         routed = self._routing(outputs, inputs) if self._balance_weight() else None
         with torch.no_grad():
-            plain = (
-                masked_cross_entropy(logits, targets.scored, reduction="none")
-                if smoothing
-                else losses
-            )
-            self._check(outputs, Tally.of(plain, targets.are_the_models), routed)
+            self._check(outputs, logits, targets, None if smoothing else losses, routed)
         if routed is not None:
             tallies["balance"] = self._balance(
                 routed.sum(0), self._load if model.training else None
@@ -154,17 +166,45 @@ class ExactLossMixin:
             parts = [losses, (targets.scored != IGNORED).to(losses)]
             each = [own.reshape(len(own), -1).sum(1, keepdim=True) for own in parts]
             each += [] if routed is None else [routed.flatten(1).to(losses)]
-            gathered = self.accelerator.gather_for_metrics(torch.cat(each, 1).detach())
-            self._evaluated.append(gathered.cpu().double().sum(0))
+            # As objects, since the ranks' batches may differ in size.
+            rows = torch.cat(each, 1).detach().tolist()
+            gathered = self.accelerator.gather_for_metrics(rows, use_gather_object=True)
+            self._evaluated.append(torch.tensor(gathered, dtype=torch.float64).sum(0))
             loss = sum(tally.mean() for tally in tallies.values())
+        self._given = loss
         return (loss, outputs) if return_outputs else loss
 
-    def _check(self, outputs: Any, tally: Tally, routed: Tensor | None) -> None:
-        if (stated := outputs.get("loss")) is None or not tally.weight or not stated.isfinite():
+    def _as_the_model_rounds(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """accelerate has made float32 of the logits that autocast gave the model's loss."""
+        with self.accelerator.autocast():
+            if torch.is_autocast_enabled(logits.device.type):
+                logits = logits.to(torch.get_autocast_dtype(logits.device.type))
+            return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+    def _check(
+        self,
+        outputs: Any,
+        logits: Tensor,
+        targets: Targets,
+        losses: Tensor | None,
+        routed: Tensor | None,
+    ) -> None:
+        """A model takes its cross-entropy in float32, or in the arithmetic of its logits."""
+        if (stated := outputs.get("loss")) is None:
             return
-        ours = tally.mean() + (0 if routed is None else self._balance(routed.sum(0), None).mean())
-        slack = max(2e-5, 4 * torch.finfo(stated.dtype).eps, 4 * torch.finfo(self.model.dtype).eps)
-        if abs(float(stated) - float(ours)) > slack * max(1, abs(float(stated))):
+        if losses is None:
+            losses = masked_cross_entropy(logits, targets.scored, reduction="none")
+        tally, stated = Tally.of(losses, targets.are_the_models), stated.mean()
+        balance = 0 if routed is None else self._balance(routed.sum(0), None).mean()
+        ours = tally.mean() + balance
+        slack = max(2e-5, torch.finfo(stated.dtype).eps / 2) * stated.abs().clamp_min(1)
+        if routed is not None:
+            slack = slack + 4 * torch.finfo(outputs["router_logits"][0].dtype).eps * balance
+        is_other = ((stated - ours).abs() > slack) & (tally.weight > 0) & stated.isfinite()
+        if logits.dtype.itemsize < 4 or self.accelerator.native_amp:
+            labels = targets.scored.where(targets.are_the_models, IGNORED)
+            is_other &= (stated - self._as_the_model_rounds(logits, labels) - balance).abs() > slack
+        if is_other:  # the one wait
             others = [name for name in outputs if name.endswith("_loss")]
             raise ValueError(
                 f"ExactLossMixin cannot average the loss of {type(self.model).__name__}: it is "
@@ -186,7 +226,7 @@ class ExactLossMixin:
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)  # type: ignore[misc]
         if self._evaluated:
             sums = torch.stack(self._evaluated).sum(0)
-            loss = Tally(sums[0], sums[1]).mean()
+            loss = sums[0] / sums[1]  # which is NaN without a label, as the Trainer's own is
             loss += self._balance(sums[2:].view(3, -1), None).mean() if len(sums) > 2 else 0
             output.metrics[f"{metric_key_prefix}_loss"] = float(loss)
         return output

@@ -1,5 +1,7 @@
 """ExactLossMixin, against plain torch on each sample without its padding."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
+import masked_layers as ml
 from masked_layers.transformers import ExactLossMixin
 
 from . import training
@@ -32,6 +35,8 @@ KINDS = {
     "left": ("LlamaForCausalLM", {}),
     "lora": ("LlamaForCausalLM", {}),
     "prompt": ("LlamaForCausalLM", {}),
+    "prefix": ("LlamaForCausalLM", {}),
+    "shifted": ("LlamaForCausalLM", {}),
     "experts": ("MixtralForCausalLM", EXPERTS),
     "masked": ("BertForMaskedLM", BERT),
     "tagger": ("BertForTokenClassification", BERT),
@@ -48,12 +53,13 @@ def build(kind):
     torch.manual_seed(0)
     model_class = getattr(transformers, KINDS[kind][0])
     model = model_class(model_class.config_class(**SIZES, **KINDS[kind][1]))
-    if kind in ("lora", "prompt"):
+    if kind in ("lora", "prompt", "prefix"):
         import peft
 
         lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
         prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-        model = peft.get_peft_model(model, lora if kind == "lora" else prompt)
+        prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        model = peft.get_peft_model(model, {"lora": lora, "prompt": prompt, "prefix": prefix}[kind])
     return model.double(), training.build_optimizer(
         [p for p in model.parameters() if p.requires_grad]
     )
@@ -67,6 +73,8 @@ def items(kind):
         mask = mask.flip(0) if kind == "left" else mask
         labels = (ids.flip(0) % 4 + 3).where(other if kind in ("bart", "t5") else mask, -100)
         found.append({"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels})
+        if kind == "shifted":
+            found[-1]["shift_labels"] = F.pad(labels[1:], (0, 1), value=-100)
     return found
 
 
@@ -124,6 +132,7 @@ def trainer_for(kind, folder, trainer_class=ExactTrainer, **options):
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
+        remove_unused_columns=False,
         **options,
     )
     data = items(kind)[:TRAINED]
@@ -139,7 +148,11 @@ def smoothing_of(kind):
 def train(kind, folder):
     options = {"label_smoothing_factor": smoothing_of(kind), "predict_with_generate": kind == "t5"}
     trainer = trainer_for(
-        kind, folder, generation_max_length=3, prediction_loss_only=kind == "experts", **options
+        kind,
+        folder,
+        generation_max_length=3,
+        prediction_loss_only=kind in ("experts", "prefix"),
+        **options,
     )
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -201,3 +214,68 @@ def test_what_cannot_be_exact_is_refused_by_name(tmp_path):
         trainer.train()
     with pytest.raises(ValueError, match="integer labels"):
         trainer.compute_loss(trainer.model, {"labels": torch.rand(2)})
+
+
+def test_a_subclass_may_look_at_the_loss_but_not_change_it(tmp_path):
+    class Scaling(ExactTrainer):
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs)
+            return loss if self.factor is None else loss * self.factor
+
+    trainer = trainer_for("masked", tmp_path, Scaling)
+    trainer.factor = None
+    trainer.train()
+    assert training.distance(training.flat(trainer.model), uncut("masked", 1, 0)[0]) < 1e-5
+    trainer.factor = 2
+    with pytest.raises(ValueError, match="compute_loss of Scaling.*counted_windows"):
+        trainer.train()
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("kind", ["causal", "masked", "t5"])
+def test_in_bfloat16_the_models_own_loss_passes_and_a_small_term_more_does_not(kind, tmp_path):
+    def add_a_term(module, inputs, outputs):
+        outputs["loss"] = outputs.loss * (1.001 if kind == "causal" else 1.015)
+
+    trainer = trainer_for(kind, tmp_path)
+    trainer.model.bfloat16()
+    trainer.train()
+    trainer.model.register_forward_hook(add_a_term)
+    with pytest.raises(ValueError, match="cannot average the loss"):
+        trainer.train()
+
+
+class Classifier(torch.nn.Linear):
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        return {"loss": F.cross_entropy(logits, labels.flatten()), "logits": logits}
+
+
+def test_a_plain_module_with_a_column_of_classes(tmp_path):
+    model, x, labels = Classifier(3, 4), torch.randn(5, 3), torch.randint(4, (5, 1))
+    arguments = transformers.Seq2SeqTrainingArguments(
+        tmp_path, use_cpu=True, per_device_eval_batch_size=3, disable_tqdm=True
+    )
+    trainer = ExactTrainer(model, arguments, default_collate)
+    found = trainer.evaluate([{"x": a, "labels": b} for a, b in zip(x, labels, strict=True)])
+    assert found["eval_loss"] == pytest.approx(model(x, labels)["loss"].item())
+    found = trainer.evaluate([{"x": a, "labels": torch.tensor([-100])} for a in x])
+    assert math.isnan(found["eval_loss"])
+
+
+def evaluate_by_length(rank, size, folder):
+    announce(rank, size)
+    trainer, data = trainer_for("masked", folder, prediction_loss_only=True), items("masked")
+    sampler = ml.LengthBatchSampler(
+        [int(own["attention_mask"].sum()) for own in data], 20, shard=False
+    )
+    loader = trainer.accelerator.prepare(DataLoader(data, batch_sampler=sampler))
+    return trainer.evaluation_loop(loader, "", True).metrics["eval_loss"]
+
+
+@pytest.mark.full
+def test_evaluation_on_two_ranks_whose_batches_differ_in_size(tmp_path):
+    wanted = uncut_loss("masked", build("masked")[0], items("masked"), 0).item()
+    assert run_ranks(evaluate_by_length, 2, tmp_path, str(tmp_path / "out")) == pytest.approx(
+        [wanted] * 2
+    )
