@@ -53,6 +53,9 @@ class LengthBatchSampler(Sampler[list[int]]):
     _shard = _has_epoch = True
     _is_started = False
 
+    _chosen: int | None = None  # by the user, for the next pass
+    _following = 0  # the epoch that a prepared loader would go on to
+
     def __init__(
         self,
         lengths: Lengths,
@@ -85,6 +88,8 @@ class LengthBatchSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch whose batches come next. Every rank must choose the same."""
         self._epoch = as_int("epoch", epoch)
+        if not _is_accelerate_counting():
+            self._chosen = self._epoch
         if self._epoch and self._is_started and self._shuffle and not self._has_epoch:
             warnings.warn(
                 f"LengthBatchSampler was told of epoch {epoch} after it had begun the batches of "
@@ -110,8 +115,20 @@ class LengthBatchSampler(Sampler[list[int]]):
                     "With dispatch_batches=True, Accelerate cuts the batches anew and drops "
                     "samples. Set it to False, and pass shard=False to LengthBatchSampler."
                 )
-            self._epoch = loader.iteration  # which a resumed loader does not pass on
+            self._agree_with(loader)
+        self._chosen = None
         return self._batches(*self._share())
+
+    def _agree_with(self, loader: Any) -> None:
+        """Accelerate's loader counts the epochs itself, and a resumed one does not pass them on."""
+        if self._chosen not in (None, loader.iteration):
+            if loader.iteration not in (0, self._following):
+                raise RuntimeError(
+                    f"LengthBatchSampler was set to epoch {self._chosen}, but its prepared loader "
+                    f"to {loader.iteration}. Call only loader.set_epoch(epoch)."
+                )
+            loader.iteration = self._chosen
+        self._epoch, self._following = loader.iteration, loader.iteration + 1
 
     def _batches(self, ranks: int, own: slice) -> Iterator[list[int]]:
         ends = torch.tensor([0, *self._sizes_for(ranks)], device="cpu").cumsum(0).tolist()
@@ -253,6 +270,18 @@ def _prepared_loader_of(sampler: LengthBatchSampler) -> Any:
     while inner is not None and inner is not sampler:
         inner = getattr(inner, "batch_sampler", None)
     return None if inner is None else loader
+
+
+def _is_accelerate_counting() -> bool:
+    """Whether the caller is a prepared loader that begins a pass, and so repeats its own count."""
+    frame = inspect.currentframe() if "accelerate" in sys.modules else None
+    while frame := frame and frame.f_back:
+        if (
+            frame.f_globals.get("__name__") == "accelerate.data_loader"
+            and frame.f_code.co_name == "__iter__"
+        ):
+            return True
+    return False
 
 
 def _ranks_of_accelerate() -> int | None:

@@ -199,7 +199,12 @@ def under_each_trainer(rank, size):
     assert len(whole) == size * len(prepared)  # so a schedule made before `prepare` is right
     prepared = Accelerator(cpu=True).prepare(DataLoader(range(len(LENGTHS)), batch_sampler=whole))
     assert [[batch.tolist() for batch in prepared] for _ in range(2)] == accelerated
-    whole.set_epoch(0)
+    whole.set_epoch(1)
+    assert [batch.tolist() for batch in prepared] == accelerated[1]
+    fresh = ml.LengthBatchSampler(LENGTHS, 70, shard=False)
+    other = Accelerator(cpu=True).prepare(DataLoader(range(len(LENGTHS)), batch_sampler=fresh))
+    fresh.set_epoch(1)
+    assert [batch.tolist() for batch in other] == accelerated[1]
     resumed = skip_first_batches(prepared, 2)
     resumed.set_epoch(1)
     assert [batch.tolist() for batch in resumed] == accelerated[1][2:]
