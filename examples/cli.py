@@ -1,7 +1,10 @@
 """What the examples' commands share: configs, early checks and plain error messages."""
 
+import codecs
 import copy
+import locale
 import logging
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable
@@ -97,6 +100,9 @@ def _prepare_plot(path: Path | None) -> None:
 
 def run(main: Callable[[], object]) -> None:
     """Run a command. What the user can mend gets a message and no traceback."""
+    if codecs.lookup(locale.getpreferredencoding(False)).name != "utf-8":
+        # jsonargparse reads a config in the locale's encoding, and has no option for another.
+        sys.exit(subprocess.call([sys.executable, "-X", "utf8", *sys.orig_argv[1:]]))
     try:
         main()
     except DataError as error:

@@ -207,3 +207,14 @@ def test_the_shipped_model_gives_each_clip_its_own_result(tmp_path):
     lengths, ours, stock = zip(*ship.main(["--folder", str(tmp_path)]), strict=True)
     assert lengths == ship.SERVED
     assert max(ours) < 1e-4 < 1e-2 < min(stock[1:])
+
+
+@pytest.mark.full
+def test_a_config_with_an_accent_is_read_under_an_ascii_locale(tmp_path):
+    (config := tmp_path / "own.yaml").write_text("# caf\xe9\nplot: x.bad", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "examples.tagger", "--config", config]
+    ran = subprocess.run(
+        command, cwd=ROOT, env=os.environ | locale, capture_output=True, timeout=TIME_LIMIT
+    )
+    assert b"plot must be a file" in ran.stderr  # so the line after the accent was read

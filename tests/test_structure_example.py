@@ -124,6 +124,7 @@ def test_structure_files_as_people_save_them(suffix, ending, save, tmp_path):
         (lambda text: (text + text).encode(), "defined twice"),
         (lambda text: text.replace("ATOM      2", " ATOM     2").encode(), "columns: ' ATOM"),
         (lambda text: text.replace("ATOM      2", "ATOM\xa0     2").encode(), "columns: 'ATOM"),
+        (lambda text: text.replace(" CA ", " C\u0391 ", 1).encode(), r"line \d+ .*C\u0391"),
         (lambda text: text.replace("0.250", "0,250").encode(), "columns.*0,250"),
     ],
 )

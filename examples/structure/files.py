@@ -6,7 +6,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from statistics import fmean
 from zipfile import BadZipFile
@@ -23,6 +23,8 @@ LONGEST_GAP = 8  # a gap may be of any size, and the model sees no further
 LONGEST_BOND, LONGEST_STEP = 2.0, 4.3  # from C to N, and between C-alphas, in ångström
 MISSING = [math.nan] * 3
 # gemmi passes over a misspelt record, and takes what it can of a malformed number.
+# gemmi counts bytes, so one foreign letter would move every column after it.
+_FIELDS = re.compile(r"[ -~]{54}")
 _ATOM, _DECIMAL = re.compile(r"\s*(ATOM|HETATM)"), re.compile(r" *-?\d*\.\d+ *")
 _LAST_OXYGEN = ("OT1", "OC1", "O1")  # as force fields name it
 
@@ -77,12 +79,13 @@ def _suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix.rstrip("0123456789")
 
 
-def _in_columns(line: str) -> str:
+def _in_columns(line: str, number: int) -> str:
     if not _ATOM.match(line):
         return line
     has_numbers = all(_DECIMAL.fullmatch(line[start : start + 8]) for start in (30, 38, 46))
-    if not (has_numbers and len(line) >= 54 and re.match(r"ATOM[ \d]{2}|HETATM", line)):
-        raise ValueError(f"this record is not in the PDB format's columns: {line!r}")
+    is_record = len(line) >= 54 and re.match(r"ATOM[ \d]{2}|HETATM", line)
+    if not (has_numbers and is_record and _FIELDS.match(line)):
+        raise ValueError(f"line {number} is not in the PDB format's columns: {line!r}")
     return line
 
 
@@ -120,7 +123,7 @@ def _read_structure(file: Path) -> Iterator[Chain]:
     if _suffix(file).endswith("cif"):
         models = gemmi.read_structure_string(text, format=gemmi.CoorFormat.Mmcif)
     else:  # without chain ids, only TER tells two residues of one number apart
-        text = "\n".join(_with_short_names([*map(_in_columns, text.split("\n"))]))
+        text = "\n".join(_with_short_names([*map(_in_columns, text.split("\n"), count(1))]))
         models = gemmi.read_pdb_string(text, max_line_length=78, split_chain_on_ter=True)
     for chain in models[0] if len(models) else ():
         rows, previous = [], None
