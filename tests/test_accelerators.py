@@ -144,3 +144,25 @@ def test_a_late_count_is_awaited_on_its_own_device(monkeypatch):
     monkeypatch.setattr(counts, "_late_windows", [])
     counts.TermCounts(len)._check_soon([], Numbers())
     assert recorded == ["cuda:1"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_an_additive_mask_fails_in_compiled_code_too():
+    torch.compiler.reset()
+    mean, x = (
+        torch.compile(ml.masked_mean, backend="aot_eager", fullgraph=True),
+        torch.tensor([1.0, 3, 100]),
+    )
+    assert mean(x, torch.tensor([1.0, 1, 0])) == pytest.approx(2)
+    with pytest.raises(RuntimeError, match="only 0 and 1"):
+        mean(x, torch.tensor([0, 0, -torch.inf]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long])
+def test_off_the_cpu_only_a_mask_that_is_not_bool_costs_an_assertion(dtype):
+    with torch.profiler.profile() as profile:
+        ml.masked_mean(
+            torch.ones(2, 3, device="meta"), torch.ones(2, 3, dtype=dtype, device="meta")
+        )
+    has_assertion = any("assert_async" in event.name for event in profile.events())
+    assert has_assertion == (dtype != torch.bool)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .checks import Axes, Dim, check_tensor, check_values, resolve_dim
-from .runtime import is_dtensor, is_eager, is_free_to_read
+from .runtime import assert_without_waiting, can_assert, is_dtensor, is_eager, is_free_to_read
 
 _EXPAND = "Values are never enlarged: if one stands for many positions, expand them first."
 
@@ -25,12 +25,16 @@ def is_known_to_include_all(mask: Tensor) -> bool:
 
 
 def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
-    """Convert a 0/1 mask of any dtype, rejecting other values where looking is free."""
+    """Convert a 0/1 mask of any dtype. Where looking is a wait, another value is an assertion."""
     check_tensor(name, mask)
     if mask.dtype == torch.bool:
         return mask
     included = mask.bool()
-    if is_free_to_read(mask) and not torch.equal(mask, included.to(mask.dtype)):
+    if not is_free_to_read(mask):
+        if can_assert(mask):
+            message = f"{name} must be bool or hold only 0 and 1. Run it on the CPU to see the fix."
+            assert_without_waiting((mask == included).all(), message)
+    elif not torch.equal(mask, included.to(mask.dtype)):
         found = mask[(mask != 0) & (mask != 1)][0].item()
         if found < 0:
             fix = f"For an additive attention mask, pass `{name} == 0`."

@@ -139,6 +139,13 @@ def is_free_to_read(tensor: Tensor) -> bool:
     return is_eager() and type(tensor) in PLAIN_TYPES and tensor.is_cpu
 
 
+def can_assert(tensor: Tensor) -> bool:
+    """torch.func and TorchScript's tracer have no rule for an assertion, nor has a DTensor."""
+    if is_compiling():
+        return not _is_transformed()
+    return type(tensor) in PLAIN_TYPES and not (_is_transformed() or _is_traced())
+
+
 def address(tensor: Tensor) -> int:
     """Where the values lie, or 0 unless they lie as they are in the memory of a plain tensor."""
     if type(tensor) not in PLAIN_TYPES or tensor.is_neg():

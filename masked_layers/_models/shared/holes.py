@@ -1,4 +1,4 @@
-"""Holes under masked_vmap. They reach a model that takes the mask, with zeros in its inputs there."""
+"""Holes under masked_vmap. They reach a model that takes the mask, with zeros in its inputs."""
 
 from typing import Any
 
