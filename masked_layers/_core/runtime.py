@@ -5,6 +5,7 @@ All use of torch's private names is in this file. Those that only save time have
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -216,6 +217,12 @@ def without_save_hooks() -> AbstractContextManager[Any]:
     if not are_saves_hooked():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+
+
+def without_the_compiler() -> AbstractContextManager[Any]:
+    """Compiled functions run as they are written. There are none before its import."""
+    is_imported = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_imported else nullcontext()
 
 
 def derived_attributes(module: nn.Module) -> set[str]:

@@ -61,9 +61,11 @@ class Entry:
 
     def run(self, given: Mapping[str, Any], positional: int) -> Any:
         held = self.hold(given, positional)
-        return self._run_uncovered(given, positional) if held is None else self.run_held(held)
+        if held is None:
+            return self._run_uncovered(given, positional)
+        return self.run_held(held, functools.partial(self.without_masking, given, positional))
 
-    def run_held(self, held: Held) -> Any:
+    def run_held(self, held: Held, as_it_is: Callable[[], Any]) -> Any:
         samples = held.samples
         if ranks.is_distributed() and self._shards_what_runs_alone():
             raise RuntimeError(ranks.NO_LOOP)
@@ -74,7 +76,8 @@ class Entry:
         result, prefers_graphs = None, self._settings.skip_padding
         while result is None:  # a route that has been undone is not chosen again
             choice = choose(self._forward, samples, lambda: self._graphs, held, prefers_graphs)
-            result = self._run_by(choice, held)
+            is_plain = choice.route == "plain" or not samples.count
+            result = (as_it_is(),) if is_plain else self._run_by(choice, held)
         self._report(choice._replace(route=choice.route or "eager"), held)
         if choice.route == "eager":  # a check has passed, but a larger batch may fail it
             self._settings.unsure_in |= dict.fromkeys(held.doubted)
@@ -91,8 +94,6 @@ class Entry:
         self._settings.explain = explainer(choice, samples, vars(self).get("_graphs"), skipped)
 
     def _run_by(self, choice: Choice, held: Held) -> tuple[Any] | None:
-        if choice.route == "plain" or not held.samples.count:
-            return (held.run_as_it_is(),)
         if choice.route == "graph" and choice.plan is not None:
             from .graph.results import run_as_the_model
 

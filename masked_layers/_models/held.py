@@ -70,7 +70,7 @@ def _kind_of(model: nn.Module, samples: Samples) -> tuple[Any, ...]:
 
 
 class Held:
-    def __init__(self, memory: Memory, samples: Samples, is_alone: bool) -> None:
+    def __init__(self, memory: Memory, samples: Samples, is_alone: bool = False) -> None:
         self._memory, self._model, self._forward = memory, memory.model, memory.forward
         self.samples, self.is_alone = samples, is_alone
         self._key = _kind_of(memory.model, samples)
@@ -133,7 +133,7 @@ class Held:
         """For a batch without padding, in which the samples could still meet."""
         if self._is_new_and_lazy():
             return True
-        if ranks.is_distributed() and not self.kind.covered and self._reach.is_sharded():
+        if ranks.is_distributed() and self.kind.habits.is_sharded:
             self.objection_to_eager()  # since other ranks are checking theirs
             return True
         if self.samples.count < 2:
@@ -144,7 +144,7 @@ class Held:
             if habits.scalars or (self.is_alone and (habits.losses or habits.has_statistics)):
                 kind.is_plain = False
             else:
-                kind.is_plain = is_meant or self._reach.is_sharded() or not self._plain_fault(0)
+                kind.is_plain = is_meant or not self._plain_fault(0)
         return kind.is_plain
 
     def other_reading(self) -> one_name.Reading | None:
@@ -152,7 +152,7 @@ class Held:
         if self._is_new_and_lazy() or len({*self.samples.names}) < 2:
             return None
         kind, samples = self.kind, conventions.with_all_columns(self.samples)
-        if not kind.readings and kind.habits.error is None and not self._reach.is_sharded():
+        if not kind.readings and kind.habits.error is None and not kind.habits.is_sharded:
             rows = [
                 n for n, own in enumerate(samples.lengths) if min(own) > 1 and own != samples.widths
             ]
@@ -170,9 +170,7 @@ class Held:
         kind, is_moved = self.kind, any(extent.starts for extent in self.samples.extents)
         if kind.habits.returns_objects or self.samples.objects:
             if is_moved not in kind.takes_steps:
-                kind.takes_steps[is_moved] = self._reach.is_sharded() or not self._plain_fault(
-                    _WIDE
-                )
+                kind.takes_steps[is_moved] = kind.habits.is_sharded or not self._plain_fault(_WIDE)
             self._memory.takes_steps = kind.takes_steps[is_moved]
 
     def bar_to_graphs(self) -> str | None:
@@ -187,7 +185,9 @@ class Held:
         if self._objection is not None or self._is_new_and_lazy():
             return self._objection
         kind, samples = self.kind, self.samples
-        is_due = samples.alive() or (ranks.is_distributed() and self._reach.is_sharded())
+        if kind.objection is not None and kind.objection.is_open and self.bar_to_the_loop():
+            kind.objection = None  # the loop was only the safer way, so now the check decides
+        is_due = samples.alive() or kind.habits.is_sharded
         if not (kind.covered or kind.objection) and is_due:
             may_loop = self.bar_to_the_loop() is None
             self._memory.eager.check_first(samples, kind, self._reach, may_loop)
@@ -219,11 +219,8 @@ class Held:
         }
         return kind.bar or next((reason for reason, holds in bars.items() if holds), None)
 
-    def run_as_it_is(self) -> Any:
-        return self._run(self.samples.filled(self.samples.tensors, self.samples.given))
-
-    def follow(self, samples: Samples | None = None, is_trusted: bool = True) -> Pass:
-        followed = self._memory.eager.new_pass(samples or self.samples, is_trusted)
+    def follow(self, is_trusted: bool = True) -> Pass:
+        followed = self._memory.eager.new_pass(self.samples, is_trusted)
         is_new = self._is_new_and_lazy()
         with sound_norms(self._model.modules() if followed.tracker.count == 1 else ()):
             followed.run(() if is_new else self.kind.habits.scalars)
@@ -238,7 +235,7 @@ class Held:
         """None if the pass has been undone, since something speaks against it after all."""
         effects = [] if self._is_new_and_lazy() else self.kind.habits.effects
         before, samples = State(effects), self.samples
-        # The pass fills a cache and may write to its inputs, but a check needs them as they were.
+        # The pass fills a cache, but a check needs it as it was.
         given = (
             samples.with_values(samples.others(range(samples.count)))
             if samples.objects
@@ -305,7 +302,7 @@ class Held:
 
     def _run_with_holes(self, sample: Samples) -> Any:
         """Only the eager route knows what a hole means."""
-        held = Held(self._memory.for_holes, sample, is_alone=False)
+        held = Held(self._memory.for_holes, sample)
         held.kind.bar = "the sample has a hole"
         if held.objection_to_eager() is None and (result := held.run_eager()) is not None:
             return result[0]

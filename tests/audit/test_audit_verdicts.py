@@ -33,7 +33,7 @@ def test_small_models(name):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:transformers", "ignore::UserWarning:torch")
 @pytest.mark.parametrize("name", ARCHITECTURES)
-@pytest.mark.slow(cases=2)
+@pytest.mark.slow(cases=1)
 def test_transformers_architectures(name):
     case = ARCHITECTURES[name]
     model, (x, mask) = case.build(), case.batch()

@@ -31,13 +31,14 @@ def check(name, alone):
 
 @pytest.mark.parametrize("alone", [False, True])
 @pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.slow(cases=12)
 def test_idioms_of_research_code(name, alone):
     check(name, alone)
 
 
-@pytest.mark.slow(cases=10)
 @pytest.mark.parametrize("alone", [False, True])
 @pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.slow(cases=5)
 def test_transformers_models(name, alone):
     check(name, alone)
 

@@ -27,6 +27,7 @@ class Objection(NamedTuple):
     place: Place | None = None
     is_mixing: bool = False  # whether the model means its samples to meet, which the loop would end
     is_error: bool = False  # whether the pass raises
+    is_open: bool = False  # whether it is a doubt that no check has borne out
 
     @classmethod
     def of(cls, doubt: Doubt) -> "Objection":
@@ -110,7 +111,7 @@ class Eager:
         most = FOR_STATISTICS if record.habits.has_statistics else 2
         rows = witnesses(samples, [row for row in alive if row not in holed], most) + holed[:1]
         empty = [row for row in range(samples.count) if row not in alive][:1]
-        if reach.is_sharded():  # all ranks must make the same runs, whatever their batches
+        if record.habits.is_sharded:  # all ranks must make the same runs, whatever their batches
             rows, more = ((rows or empty) * 2)[:2], MORE if samples.is_full() else 0
             few = batches.few(samples, rows, more)
         else:
@@ -128,17 +129,17 @@ class Eager:
         """After a pass. It costs nothing unless the pass has done something new."""
         doubts, new = followed.tracker.doubts.values(), _marks(followed, samples) - record.covered
         if (doubt := _grave(followed)) is not None and may_loop():
-            return Objection.of(doubt)
+            return Objection.of(doubt)._replace(is_open=True)
         by_values = any(own.basis is Basis.VALUES for own in doubts)
         if not (new or by_values) or not (alive := samples.alive()):
             return None
-        if (own_reach := reach()).is_sharded():  # the other ranks would not join a check
+        if record.habits.is_sharded:  # the other ranks would not join a check
             unchecked = (own for own in doubts if own.place.line not in record.covered)
             return next((Objection.of(own) for own in unchecked if not own.is_slight), None)
         lengths = {mark[1] for mark in new if isinstance(mark, tuple)}
         rows = [row for row in alive if by_values or samples.lengths[row] in lengths]
         rows = list(dict.fromkeys([*witnesses(samples, alive), *samples.holed()[:1], *rows]))
-        record.objection = self._check(samples, rows, record, own_reach, may_loop())
+        record.objection = self._check(samples, rows, record, reach(), may_loop())
         if record.objection is None:
             record.covered |= new
         return record.objection
@@ -167,7 +168,7 @@ class Eager:
             first = passes[0][0]
             is_pooling = first.tracker.has_statistics  # other than by one of torch's batch norms
             is_open = (found and has_drawn) or (is_pooling and (found or habits.has_statistics))
-            if is_open and not reach.is_sharded():
+            if is_open and not habits.is_sharded:
                 # What only training does is meant: chance, or a batch norm written by hand.
                 with _in_eval_mode(reach.modules):
                     found = fault(has_batch_statistics(reach.called))[0]
@@ -181,7 +182,7 @@ class Eager:
             reason = f"it raises {error!r:.120} on the padded batch"
             return Objection(what, reason, is_error=True) if doubt is None else Objection.of(doubt)
         if (doubt := _grave(first)) is not None and may_loop:
-            return Objection.of(doubt)
+            return Objection.of(doubt)._replace(is_open=found is None)
         if any(not first.layouts[n].batch() for n in habits.scalars) and samples.count > 1:
             found = found or "it returns one scalar for the batch, which is no loss"
         if found is None:

@@ -52,6 +52,8 @@ def _mask_of(y: Tensor, held: Held) -> Tensor | None:
             if batch or {0, 1} & {*lengths}
             else as_given(new, 0, lengths, held.samples.extents)
         )
+    if not held.layouts:  # a graph has run, or the layer as it is
+        return None
     layout = held.layouts[0]
     if layout.is_lost or layout.has_batch_in(range(1, y.ndim)) or layout.padded([0, 1]):
         return None
@@ -83,7 +85,7 @@ def run_layer(
     entry = _entry_for(layer, run, (axes, is_last))
     held = entry.hold(given, 1)
     assert held is not None
-    y = entry.run_held(held)
+    y = entry.run_held(held, lambda: run(x))
     if not isinstance(y, Tensor) or len(y) != len(x) or (own := _mask_of(y, held)) is None:
         return y, None
     return y, beside(own, y) & with_rank(mask.flatten(1).any(1), y.ndim)

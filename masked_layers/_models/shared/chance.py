@@ -9,7 +9,8 @@ from ..._core import tracing
 
 _QUANTILE = 0.75  # a layer that is dropped with any lower probability then runs
 _RATES = ("dropout_p", "dropout")
-_FILLED = {"bernoulli", "uniform", "normal", "exponential", "random"}
+_FILLED = {"bernoulli", "uniform", "normal", "exponential", "random", "cauchy", "log_normal"}
+_FILLED |= {"geometric", "poisson", "_standard_gamma"}
 
 
 def is_random(op: tracing.Operator) -> bool:
@@ -20,6 +21,8 @@ def _expected(name: str, arguments: dict[str, Any]) -> Any:
     """What stands for a draw. Dropout then keeps each entry as it is."""
     if name == "bernoulli":
         return arguments.get("p", arguments["self"])
+    if name in ("poisson", "_standard_gamma"):
+        return arguments["self"]
     if name == "uniform":
         return arguments["from"] + _QUANTILE * (arguments["to"] - arguments["from"])
     if name.startswith("randint") or name == "random":

@@ -39,6 +39,7 @@ class Habits:
     keeps: str | None = None  # a place in which it leaves something of the sample
     has_statistics: bool = False  # of the batch
     has_collectives: bool = False
+    is_sharded: bool = False
     takes_modes: bool = True
     returns_objects: bool = False  # such as a cache
 
@@ -73,7 +74,7 @@ def survey(run: Callable[[Any], Any], calls: Iterable[Any], reach: Reach) -> Hab
                 torch.set_grad_enabled(not own.is_sharded and torch.is_grad_enabled()),
             ):
                 habits = _observe(run, arguments, own)
-            habits.effects = list(own.effects.values())
+            habits.effects, habits.is_sharded = list(own.effects.values()), own.is_sharded
             return habits
         except CollectiveError as refusal:
             return Habits(refusal, has_collectives=True)
@@ -82,7 +83,8 @@ def survey(run: Callable[[Any], Any], calls: Iterable[Any], reach: Reach) -> Hab
                 reach.takes_modes = False
                 return survey(run, [arguments], reach)
             error = error or own_error.with_traceback(None)
-    return Habits(error, has_statistics=has_batch_statistics(reach.modules))
+    has_statistics = has_batch_statistics(reach.modules)
+    return Habits(error, has_statistics=has_statistics, is_sharded=reach.is_sharded())
 
 
 def _observe(run: Callable[[Any], Any], arguments: Any, own: Rehearsal) -> Habits:

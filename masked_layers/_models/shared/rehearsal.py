@@ -1,6 +1,5 @@
 """Runs that leave nothing behind and draw no random number, so that two can be compared."""
 
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -148,10 +147,7 @@ def on_scratch(reach: Reach) -> Iterator[Rehearsal]:
     """Whatever changes in the known places is put back, and no mode or hook looks on."""
     with _one_at_a_time, ExitStack() as undo:
         undo.enter_context(tracing.paused())
-        if (
-            "torch._dynamo" in sys.modules
-        ):  # it would compile our modes, or give a frame up for good
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(runtime.without_the_compiler())  # which would compile our modes
         undo.enter_context(runtime.without_save_hooks())
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)

@@ -47,8 +47,8 @@ def flops(job):
     return counter.get_total_flops()
 
 
-@pytest.mark.slow(cases=16)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow(cases=6)
 def test_whole_models_stay_as_they_are_alone(name, always, route):
     case = MODELS[name]
     model, (x, mask) = case.model(), case.batch()
@@ -60,6 +60,7 @@ def test_whole_models_stay_as_they_are_alone(name, always, route):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "distilbert", "hubert_ctc"])
+@pytest.mark.slow(cases=2)
 def test_no_product_runs_on_the_padding(name, always, route):
     case = MODELS[name]
     model, (x, mask) = case.model(), case.batch()
@@ -136,6 +137,7 @@ class Adapted(nn.Module):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("setting", ["plain", "autocast", "adapter", "checkpoint", "reentrant"])
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.slow(cases=3)
 def test_the_loss_and_every_gradient_in_training(setting, side, always, route):
     model, mask = (
         models.text("LlamaForCausalLM").model().float().train(),

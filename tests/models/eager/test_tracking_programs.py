@@ -49,6 +49,7 @@ def is_silent(stock, model, samples, side, more=2):
 
 @pytest.mark.parametrize("idiom", IDIOMS)
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.slow(cases=25)
 def test_each_idiom_is_right_with_no_warning(idiom, side):
     stock = model_of([idiom])
     for lengths in [(9, 12, 1, 0, 6), (5,)]:
@@ -68,7 +69,7 @@ def run_program(seed):
     )
 
 
-@pytest.mark.slow(cases=2)
 @pytest.mark.parametrize("first", range(0, 3000, 25))
+@pytest.mark.slow(cases=1)
 def test_random_programs_are_never_wrong_and_nearly_all_run(first):
     assert sum(map(run_program, range(first, first + 25))) >= 0.97 * 25

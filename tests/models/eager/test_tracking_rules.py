@@ -78,6 +78,7 @@ WHOLLY_APART = (
     [*RULES.items(), (None, rules.primitives.RULE)],
     ids=[rule.name for rule in (*RULES.values(), rules.primitives.RULE)],
 )
+@pytest.mark.slow(cases=300)
 def test_a_rules_example(function, rule, side, monkeypatch):
     if rule.name == "Tensor.cuda" and not torch.cuda.is_available():
         pytest.skip("it needs a GPU")
@@ -153,9 +154,9 @@ def verdicts(function):
                 yield "right"
 
 
-@pytest.mark.slow(cases=1)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(5))
+@pytest.mark.full
 def test_every_function_of_torchs_is_right_or_unsure_and_most_have_a_rule(
     part, monkeypatch, no_graphs
 ):

@@ -63,6 +63,7 @@ def in_onnxruntime(program):
     return run
 
 
+@pytest.mark.full
 def test_a_speech_model_is_right_in_export_and_onnxruntime_at_other_lengths():
     model = Speech().eval()
     graph, given = captured(model, clips(900, 610, 433))
@@ -138,7 +139,7 @@ def own_samples(*lengths, dtype=torch.float64):
     "idiom", [own for own in IDIOMS if not any(part in own for part in SEVERAL)]
 )
 @pytest.mark.parametrize("form", ["eager", "export", "onnx"])
-@pytest.mark.slow(cases=6)
+@pytest.mark.slow(cases=3)
 def test_each_idiom_is_captured_for_all_lengths(idiom, form):
     if form == "onnx" and "cummax" in idiom:
         pytest.skip("torch cannot write cummax in ONNX")

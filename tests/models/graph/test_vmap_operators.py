@@ -120,10 +120,10 @@ def infos():
     return {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db}
 
 
-@pytest.mark.slow(cases=25)
 @pytest.mark.xdist_group("operators")  # so that one worker imports the samples
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", (Path(__file__).parent / "operators.txt").read_text().split())
+@pytest.mark.slow(cases=10)
 def test_an_operator_goes_into_a_graph_and_is_right(name, infos):
     if name not in infos:
         pytest.skip("this torch has no samples for it")

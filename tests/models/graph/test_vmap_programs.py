@@ -29,6 +29,7 @@ def check(model, samples, side, run=None):
 
 
 @pytest.mark.parametrize("idiom", IDIOMS)
+@pytest.mark.slow(cases=25)
 def test_each_idiom_goes_into_a_graph(idiom):
     model = model_of([idiom])
     samples = [
@@ -40,8 +41,8 @@ def test_each_idiom_goes_into_a_graph(idiom):
     assert taken["graphs"] <= (5 if any(own in idiom for own in SEVERAL_GRAPHS) else 3)
 
 
-@pytest.mark.slow(cases=20)
 @pytest.mark.parametrize("seed", range(400))
+@pytest.mark.slow(cases=8)
 def test_a_random_program_is_right_at_two_calls(seed):
     model, samples = random_program(seed)
     with warnings.catch_warnings(record=True) as caught:

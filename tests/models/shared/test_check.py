@@ -171,6 +171,16 @@ def test_a_doubt_that_passes_the_check_is_silent_until_a_length_fails_it():
         model(*pad(sequences((6, 2, 3, 4)), [1]))
 
 
+def test_a_first_sample_that_took_the_loop_does_not_bar_later_batches_with_a_loss():
+    model = ml.mask_model(
+        Model(lambda _, x, mask: (x * {99: 2}.get(x.shape[1], 1)).square().mean())
+    )
+    for lengths, route in (((4,), "loop"), ((6, 2), "eager")):
+        samples = sequences(lengths)
+        assert_close(model(*pad(samples, [1])), torch.cat(samples, 1).square().mean())
+        assert ml.explain_masking(model).route == route
+
+
 def test_a_steady_call_runs_the_model_once(capsys):
     model = ml.mask_model(Model(lambda self, x, mask: print(x.shape) or self.layer(x)))
     for lengths in ((6, 2), (3, 7, 4)):
