@@ -28,7 +28,15 @@ FREED = (
 pytree = _pytree
 assert_without_waiting = torch._assert_async
 MODULE_CALL = nn.Module._call_impl.__code__
-ON_STATE_DICTS = ("_state_dict_", "_load_state_dict_", "_non_persistent_")  # which no call reads
+# A module's tables that no call reads, or that change only with those of its hooks.
+BOOKKEEPING = {"_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"}
+BOOKKEEPING |= {
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+    "_is_full_backward_hook",
+}
+BOOKKEEPING |= {"_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"}
+BOOKKEEPING |= {"_forward_hooks_always_called"}
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 BatchNorm = nn.modules.batchnorm._BatchNorm
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence

@@ -12,8 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.runtime import BOOKKEEPING
+
 ABSENT = object()
 SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_INERT = {"__dataclass_fields__", "__annotations__", "__module__", "__doc__", *BOOKKEEPING}
 form_of = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
@@ -76,7 +79,8 @@ class Attributes(Place):
         self.owner, self.table = owner, table
 
     def watches(self, key: str) -> bool:
-        return (self.names is None or key in self.names) and key not in self.left_out
+        is_named = self.names is None or key in self.names
+        return is_named and key not in self.left_out and key not in _INERT
 
     def read(self) -> dict[str, Any]:
         return self.table.copy()

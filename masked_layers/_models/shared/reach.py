@@ -89,7 +89,7 @@ class Reach:
         self._opened, self._names = opened, set(runtime.MODULE_TABLES)
         self._seen: dict[int, Any] = {}
         self._attributes: dict[int, Attributes] = {}  # by the id of their owner
-        self._unnamed: defaultdict[str, list[Callable[[], Any]]] = defaultdict(list)
+        self._unnamed: defaultdict[str, list[Attributes]] = defaultdict(list)
         self._under: defaultdict[str, list[Any]] = defaultdict(list)  # the objects under a name
         self._opening: set[str] = set()  # the names of objects that are read by any name
         self._codes: dict[int, tuple[types.CodeType, dict[str, Any], bool]] = {}
@@ -155,7 +155,8 @@ class Reach:
         self._python_modules.clear()
         for name in names - self._names:
             self._names.add(name)
-            self._waiting += [(name, read()) for read in self._unnamed.pop(name, ())]
+            owners = [own for own in self._unnamed.pop(name, ()) if own.watches(name)]
+            self._waiting += [(name, own.table.get(name)) for own in owners]
         self._read_globals(namespace, namespace.keys() if "globals" in names else names)
         if names & {"environ", "getenv"}:
             self._waiting.append(("os.environ", vars(os.environ)["_data"]))
@@ -197,9 +198,7 @@ class Reach:
         if place is not None and place.names is self._names:
             place.names = None
             self._waiting += [
-                (key, value)
-                for key, value in place.table.items()
-                if place.watches(key) and not key.startswith(runtime.ON_STATE_DICTS)
+                (key, value) for key, value in place.table.items() if place.watches(key)
             ]
 
     def _search(self) -> None:
@@ -322,5 +321,5 @@ class Reach:
         for key, value in list(place.table.items()):
             if place.watches(key):
                 self._waiting.append((key, value))
-            elif not (isinstance(value, SCALARS) or key in place.left_out):
-                self._unnamed[key].append(partial(place.table.get, key))
+            elif not isinstance(value, SCALARS):
+                self._unnamed[key].append(place)
