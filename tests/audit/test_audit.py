@@ -374,6 +374,7 @@ def test_distilbert_from_a_config_passes():
     assert (report.ok, report.checked) == (True, ALL_FOR_IDS), str(report)
 
 
+@pytest.mark.full
 def test_gpt2_from_a_config_passes_right_padded_and_needs_positions_left_padded():
     config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2)
     model, left = transformers.GPT2LMHeadModel(config), text_inputs(LEFT)
@@ -582,6 +583,7 @@ class Stepping(nn.Module):
         return hidden + state[:, None]
 
 
+@pytest.mark.full
 def test_the_report_ends_with_a_line_that_mends_the_model():
     def run(self, x, mask):
         return self.norm(self.loop(self.first(x)).mT).mT

@@ -14,6 +14,7 @@ PASSES = "the model then passes"
 
 
 @pytest.mark.parametrize("name", SMALL_MODELS)
+@pytest.mark.slow(cases=15)
 def test_small_models(name):
     build, at_fault = SMALL_MODELS[name]
     model, mask = build().eval(), ml.lengths_to_mask([40, 21, 13])
@@ -33,7 +34,7 @@ def test_small_models(name):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:transformers", "ignore::UserWarning:torch")
 @pytest.mark.parametrize("name", ARCHITECTURES)
-@pytest.mark.slow(cases=1)
+@pytest.mark.full
 def test_transformers_architectures(name):
     case = ARCHITECTURES[name]
     model, (x, mask) = case.build(), case.batch()

@@ -165,10 +165,10 @@ def esmfold():
     return model
 
 
-@pytest.mark.slow(cases=1)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("front", ["mask_model", "masked_vmap"])
 @torch.no_grad()
+@pytest.mark.full
 def test_esmfold_gives_each_protein_its_own_scores(front):
     model, proteins = esmfold(), [torch.randint(20, [n]) for n in (7, 4)]
     wanted, (ids, mask) = [model(x[None]) for x in proteins], ml.pad_sequences(proteins)

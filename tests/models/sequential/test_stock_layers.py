@@ -351,11 +351,9 @@ class Outputs(nn.Module):
         return self.layer(x[0].mT)[0].mT[None]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["pools", *(pytest.param(name, marks=pytest.mark.full) for name in STACKS if name != "pools")],
-)
+@pytest.mark.parametrize("name", STACKS)
 @pytest.mark.xdist_group("onnx")
+@pytest.mark.full
 def test_one_export_serves_every_length(name):
     layers = STACKS[name]()
     stock = nn.Sequential(*[Outputs(own) if isinstance(own, nn.RNNBase) else own for own in layers])
