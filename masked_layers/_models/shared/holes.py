@@ -20,6 +20,12 @@ def _line(holes: Tensor, batch: int, axis: int, x: Tensor) -> Tensor:
     return send(lines, x.device)
 
 
+def _span(samples: Samples, name: str, holes: Tensor) -> Tensor:
+    """True from each sample's first included position to its last, on the CPU."""
+    own = included(name, samples.given[name].cpu(), samples.terms.means)
+    return own.reshape(holes.shape) | holes
+
+
 def check_holes(samples: Samples, may_pass: bool) -> None:
     for name, mask in samples.masks.items():
         is_passed = may_pass and name not in samples.terms.added and len(mask.extents) == 1
@@ -43,8 +49,7 @@ def with_masks_as_inputs(samples: Samples) -> Samples:
                 x = tensors[number]
                 if role.batch is not None and x.shape[role.batch] == samples.count:
                     tensors[number] = kept(x, _line(mask.holes, role.batch, axis, x))
-        own = included(name, samples.given[name].cpu(), samples.terms.means)
-        span = own.reshape(mask.holes.shape) | mask.holes
+        span = _span(samples, name, mask.holes)
         spans[_SPAN + name] = span if samples.terms.means == "included" else ~span
         declared[_SPAN + name] = declared.pop(name) | {name: mask.axes}
     given = dict(samples.given) | samples.filled(tensors, samples.given) | spans
@@ -62,8 +67,7 @@ def without_holes(samples: Samples, outputs: Any, masks: Any) -> tuple[Any, Any]
     for name, mask in samples.masks.items():
         if mask.holes is None:
             continue
-        given = included(name, samples.given[name].cpu(), samples.terms.means)
-        span = given.reshape(mask.holes.shape) | mask.holes
+        span = _span(samples, name, mask.holes)
         for number, own in enumerate(list(owns)):
             on_host = own.cpu() if isinstance(own, Tensor) else torch.empty(0)
             for axis in range(1, on_host.ndim):
