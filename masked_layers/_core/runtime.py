@@ -27,6 +27,7 @@ FREED = (
 
 pytree = _pytree
 assert_without_waiting = torch._assert_async
+assume, TENSOR_ASSERTION = torch._check, torch._check_tensor_all_with.__code__
 MODULE_CALL = nn.Module._call_impl.__code__
 # A module's tables that no call reads, or that change only with those of its hooks.
 BOOKKEEPING = {"_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"}
@@ -354,6 +355,20 @@ def checkpoints_by(
 ) -> AbstractContextManager[None]:
     """A checkpointed function then just runs, within `around(args if reentrant else None)`."""
     return _patched(around=around)
+
+
+@contextmanager
+def gradients_by(own: Callable[..., Any]) -> Iterator[None]:
+    """This thread's `torch.func.grad` calls `own(function, argnums, has_aux, args, kwargs)`."""
+    transforms: Any = torch._functorch.eager_transforms
+    stock, thread = transforms.grad_and_value_impl, threading.get_ident()
+    transforms.grad_and_value_impl = lambda *a: (own if threading.get_ident() == thread else stock)(
+        *a
+    )
+    try:
+        yield
+    finally:
+        transforms.grad_and_value_impl = stock
 
 
 def _script_stand_in(stock: Any) -> Any:

@@ -7,6 +7,7 @@ operation to its node, by the names that `torch.fx.experimental.sym_node.SymNode
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -40,6 +41,8 @@ class Algebra(Protocol):
         """One plain number, which Python or C++ insists on."""
 
     def spell(self, value: Any) -> str: ...
+
+    def hash_of(self, value: Any) -> int: ...
 
 
 class SymbolNode:
@@ -92,7 +95,11 @@ class SymbolNode:
         return self.value is True
 
     def is_nested_int(self) -> bool:
-        return False
+        """Only such a `SymInt` can be hashed, so that a dict may be keyed on a shape."""
+        return sys._getframe(1).f_code is torch.SymInt.__hash__.__code__
+
+    def nested_int(self) -> int:
+        return self.value if self._is_plain else self.algebra.hash_of(self.value)
 
     def has_hint(self) -> bool:
         return True

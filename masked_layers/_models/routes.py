@@ -59,6 +59,8 @@ def explainer(
 ) -> Callable[[], Explanation]:
     """It holds no tensor, and works nothing out before somebody asks."""
     sizes = (samples.lengths, samples.widths) if samples else ([], ())
+    if choice.plan is not None and choice.plan.ran:
+        choice = choice._replace(plan=choice.plan._replace(ran={}))
     return functools.partial(_explain, choice, *sizes, graphs, skipped)
 
 

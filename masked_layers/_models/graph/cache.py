@@ -9,20 +9,23 @@ import torch
 
 from ..._core import runtime, tracing
 from ..shared.habits import has_batch_statistics
-from ..shared.places import SCALARS
+from ..shared.places import SCALARS, Values
 from ..shared.reach import Reach
+from ..shared.rehearsal import rehearsal
 from ..shared.samples import Lengths, Samples
 from ..shared.state import State
 from .capture.recording import Purpose, capture, reach_of
 from .checking import fault_of
-from .graph import Graph
+from .graph import Graph, Ran
 from .lowering import Variant
+from .reads import UnservedError
 from .trace import RefusalError
 
 MOST_GRAPHS = 8  # for one form of call and one state of the model
 MOST_FORMS = 16
 _MOST_FAILURES = 3  # of captures for one form
 _MOST_RECAPTURES = 3  # for one cause, unless it then rests
+_MOST_MISSES = 3  # calls in a row in which a graph does not serve the values of most samples
 _REST = 32  # calls, after which a capture has paid for itself
 _log = logging.getLogger("masked_layers")
 
@@ -45,12 +48,20 @@ class Part(NamedTuple):
     variant: Variant
     rows: list[int]
 
+    def widths(self, samples: Samples) -> list[int]:
+        return [max(own) for own in zip(*[samples.lengths[row] for row in self.rows], strict=True)]
+
+    def run(self, samples: Samples) -> Ran:
+        each, widths = [samples.lengths[row] for row in self.rows], self.widths(samples)
+        return self.graph.prepare(each, widths, self.variant)(samples.stacked(self.rows, widths))
+
 
 class Plan(NamedTuple):
     parts: list[Part]
     looped: list[int]  # the samples that have no graph
     refusal: RefusalError | None  # why they have none
     reach: Reach
+    ran: dict[Graph, Ran]  # only a run tells which samples a graph serves, if it reads values
 
     def bar_to_one_batch(self, samples: Samples) -> RefusalError | None:
         """Why the graphs do not give what the model would give the whole batch."""
@@ -191,13 +202,46 @@ class Graphs:
                 return variant
         return graph.faults[Variant()]
 
+    def _run_reading(
+        self, model: Any, known: _Known, samples: Samples, part: Part
+    ) -> tuple[Part, Ran | None, RefusalError | None]:
+        """The part without the samples whose values its graph does not serve, and its results."""
+        graph, count, refusal = part.graph, len(part.rows), None
+        # These cannot leave a sample out, and a run of theirs cannot be thrown away.
+        needs_all = self._purpose.owner is not None or graph.mixes_samples
+        if graph.mixes_samples and count < len(samples.alive()):
+            return part, None, RefusalError("its batch norm needs all samples in one graph")
+        before = State([Values("", x) for x in graph.statistics()])
+        while Variant() not in graph.faults:
+            try:
+                if not graph.passed:  # the check needs samples that are served
+                    with rehearsal(known.reach), torch.no_grad():
+                        part._replace(variant=Variant()).run(samples)
+                if isinstance(found := self._checked(model, known, samples, part), RefusalError):
+                    return part, None, found
+                part = part._replace(variant=found)
+                ran, graph.misses = part.run(samples), 0
+                return part, ran, refusal
+            except UnservedError as error:
+                before.restore()
+                refusal = refusal or RefusalError(error.reason, error.line)
+                part = part._replace(
+                    rows=[r for n, r in enumerate(part.rows) if n not in error.rows]
+                )
+            if needs_all or graph.trace.has_drawn or 2 * len(part.rows) < count:
+                graph.misses += 1
+                if graph.misses >= _MOST_MISSES and not graph.mixes_samples:
+                    graph.faults[Variant()] = refusal
+                return part, None, refusal
+        return part, None, graph.faults[Variant()]
+
     def plan(self, model: Any, samples: Samples, is_compiled: bool = False) -> Plan:
         try:
             known = self._find(model, samples)
         except RefusalError as restless:
-            return Plan([], samples.alive(), restless, self._known[0].reach)
+            return Plan([], samples.alive(), restless, self._known[0].reach, {})
         rows, parts, looped = samples.alive(), list[Part](), list[int]()
-        refusal, tried = None, 0
+        refusal, tried, results = None, 0, {}
         while rows:
             for graph in known.graphs[tried:]:
                 served = [row for row in rows if graph.serves(samples.lengths[row])]
@@ -205,7 +249,14 @@ class Graphs:
                     continue
                 rows = [] if len(served) == len(rows) else sorted({*rows} - {*served})
                 part = Part(graph, graph.variant_for(samples, served, is_compiled), sorted(served))
-                if isinstance(found := self._checked(model, known, samples, part), RefusalError):
+                if graph.trace.reads:
+                    part, ran, why = self._run_reading(model, known, samples, part)
+                    if ran is not None:
+                        parts.append(part)
+                        results[graph] = ran
+                    refusal = refusal or why
+                    looped += {*served} - {*(() if ran is None else part.rows)}
+                elif isinstance(found := self._checked(model, known, samples, part), RefusalError):
                     refusal, looped = refusal or found, looped + served
                 else:
                     parts.append(part._replace(variant=found))
@@ -217,7 +268,7 @@ class Graphs:
             else:
                 refusal = refusal or reason
                 looped.append(rows.pop(0))
-        return Plan(parts, sorted(looped), refusal, known.reach)
+        return Plan(parts, sorted(looped), refusal, known.reach, results)
 
 
 def _is_training(model: Any) -> bool | None:

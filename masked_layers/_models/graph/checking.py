@@ -15,6 +15,7 @@ from ..shared.samples import Samples
 from .capture.recording import Purpose
 from .graph import Graph
 from .lowering import Variant
+from .reads import UnservedError
 from .trace import RefusalError
 
 
@@ -36,7 +37,9 @@ def fault_of(
     def route(own: Samples) -> dict[int, Parts]:
         more, every = 0 if variant.is_full else MORE, range(own.count)
         widths = [max(extent.lengths) + more for extent in own.extents]
-        results = graph.run_apart(own.stacked(every, widths), own.lengths, widths, variant)
+        results = graph.apart(
+            graph.prepare(own.lengths, widths, variant)(own.stacked(every, widths))
+        )
         return {row: outputs.tensors for row, outputs in enumerate(results)}
 
     chosen = witnesses(samples, rows, FOR_STATISTICS if graph.mixes_samples else 2)
@@ -49,6 +52,8 @@ def fault_of(
             fault = Check(trial, batches.few(samples, chosen), own).fault(
                 [0, min(1, len(chosen) - 1)]
             )
+    except UnservedError as unserved:
+        raise UnservedError(unserved.reason, unserved.line, range(len(rows))) from None
     except RefusalError as refusal:
         return RefusalError(refusal.reason, refusal.line)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:

@@ -34,7 +34,7 @@ def index(axis: int) -> Expr:
 def is_uniform(formula: Any) -> bool:
     """Whether it is known, and the same at all indices."""
     return formula is not None and not any(
-        own.args == (0,) for own in getattr(formula, "symbols", ())
+        own.text.startswith("index[") for own in getattr(formula, "symbols", ())
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,19 @@ from .losses import BatchLosses
 from .lowering import Lowering, Variant
 from .packing.estimate import Estimate
 from .packing.lowering import PackedLowering
+from .registry import BY_SAMPLE
 from .rules.norms import mixes_samples
 from .sizes import Expr
 from .trace import RefusalError, Trace
 
-Run = Callable[[list[Tensor]], Any]
+
+class Ran(NamedTuple):
+    """What a graph has given some samples."""
+
+    outputs: list[Tensor]
+    masks: list[Tensor]
+    each: Sequence[Lengths]  # the lengths of each, and then the numbers that were read from it
+
 
 _MOST_REMEMBERED = 4096
 
@@ -35,8 +43,12 @@ class Graph:
         # What the check has found. A variant has passed on samples that differed, or that did not.
         self.passed: set[tuple[Variant, bool]] = set()
         self.faults: dict[Variant, RefusalError] = {}
+        self.misses = 0  # the calls in a row in which most samples failed a condition on values
         self.held = [slot.tensor for slot in trace.held()]
         self.mixes_samples = any(map(mixes_samples, trace.steps))
+        self.loops = any(
+            step.rule is not None and step.rule is BY_SAMPLE.get(step.op) for step in trace.steps
+        )
         dtypes = {slot.dtype for step in trace.steps for slot in step.results}
         self.precision = max([torch.finfo(d).eps for d in dtypes if d.is_floating_point], default=0)
         self.serves = functools.lru_cache(_MOST_REMEMBERED)(self._serves)
@@ -58,7 +70,8 @@ class Graph:
         return Estimate(self.trace)
 
     def _variant(self, each: tuple[Lengths, ...], widths: Lengths) -> Variant:
-        if each.count(widths) == len(each):
+        has_other_sizes = not all(read.is_truth for read in self.trace.reads.values())
+        if each.count(widths) == len(each) and not has_other_sizes:
             return Variant(is_full=True)
         return Variant(packs=self._estimate.cheapest(each, widths))
 
@@ -78,11 +91,16 @@ class Graph:
         return is_alike and self.trace.failed_guard(lengths) is None
 
     def _shapes(self, lengths: Lengths) -> list[list[int]]:
-        given = dict(zip(self.trace.lengths, lengths, strict=True))
+        given = self.trace.given(lengths)
         return [[sizes.evaluate(size, given) for size in own.shape] for own in self.trace.outputs]
 
     def _program(self, variant: Variant) -> Callable[..., Any]:
         return (PackedLowering if variant.packs else Lowering)(self.trace, variant).program()
+
+    def statistics(self) -> list[Tensor]:
+        """The buffers that a run moves."""
+        slots = [slot for step in self.trace.effects for slot in step.operands()]
+        return [x for slot in slots if (x := slot.tensor) is not None and not x.requires_grad]
 
     def nearby(self, number: int, reach: int = 64) -> Iterator[Lengths]:
         """Other lengths than the example's, along one extent or along all."""
@@ -108,6 +126,8 @@ class Graph:
 
     def _extent_of(self, size: Any) -> int | None:
         symbols = list(self.trace.lengths)
+        if self.trace.is_from_values(size):
+            return None
         if size in symbols or len(size.symbols) > 1:
             return symbols.index(size) if size in symbols else None
         (own,) = size.symbols
@@ -116,32 +136,37 @@ class Graph:
         is_own = all(sizes.evaluate(size, {own: length}) == length for length in each)
         return number if is_own else None
 
-    def prepare(self, each: Sequence[Lengths], widths: Sequence[int], variant: Variant) -> Run:
-        """A function from the samples' tensors to their outputs and masks."""
+    def prepare(
+        self, each: Sequence[Lengths], widths: Sequence[int], variant: Variant
+    ) -> Callable[[list[Tensor]], Ran]:
+        """A function of the samples' tensors. It may raise an `UnservedError`."""
         program = self.program(variant)
         count = len(each)
         on_host = torch.tensor(list(zip(*each, strict=True)), dtype=torch.int64, device="cpu")
 
-        def run(tensors: list[Tensor]) -> Any:
+        def run(tensors: list[Tensor]) -> Ran:
             lengths = send(on_host, tensors[0].device)
             with without_autocast(tensors[0]):  # the graph has its casts
-                ys, masks, _ = program(self.held, tensors, lengths, widths, count, None, on_host)
-            return _apart_in_memory(ys, tensors), masks
+                ys, masks, numbers, *_ = program(
+                    self.held, tensors, lengths, widths, count, None, on_host
+                )
+            rows = torch.stack([*on_host, *numbers], 1).tolist() if numbers else each
+            return Ran(
+                _apart_in_memory(ys, tensors), list(masks), [*map(tuple, rows)] if numbers else each
+            )
 
         return run
 
-    def pooled(self, ys: list[Tensor], each: Sequence[Lengths]) -> list[Tensor]:
-        return list(ys) if self._losses is None else self._losses.applied(ys, each)
+    def pooled(self, ran: Ran) -> list[Tensor]:
+        return (
+            list(ran.outputs)
+            if self._losses is None
+            else self._losses.applied(ran.outputs, ran.each)
+        )
 
-    def run_apart(
-        self,
-        tensors: list[Tensor],
-        each: Sequence[Lengths],
-        widths: Sequence[int],
-        variant: Variant,
-    ) -> list[Outputs]:
+    def apart(self, ran: Ran) -> list[Outputs]:
         """What the model would return for each sample."""
-        ys = self.pooled(self.prepare(each, widths, variant)(tensors)[0], each)
+        ys, each = self.pooled(ran), ran.each
         columns = [
             [y] * len(each)
             if n in self.losses

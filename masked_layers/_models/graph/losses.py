@@ -21,7 +21,7 @@ from .trace import RefusalError, Slot, Step, Trace, leaves, map_arguments
 class BatchLosses:
     def __init__(self, trace: Trace, numbers: Collection[int]) -> None:
         """Adds what it needs to the outputs of `trace`."""
-        self._symbols, self._first = list(trace.lengths), len(trace.outputs)
+        self._given, self._first = trace.given, len(trace.outputs)
         self._losses = {number: trace.outputs[number] for number in numbers}
         self._terms: dict[Slot, Step | None] = {}  # each reduction, or None for what all share
         self._steps: list[Step] = []
@@ -48,10 +48,10 @@ class BatchLosses:
         if tracing.name_of(step.op) == "sum":
             return y.sum(dtype=y.dtype)
         size = math.prod(step.operands()[0].shape)
-        counts = [evaluate(size, dict(zip(self._symbols, own, strict=True))) for own in each]
+        counts = [evaluate(size, self._given(own)) for own in each]
         work = torch.promote_types(y.dtype, torch.float32)
-        shares = torch.tensor([n / sum(counts) for n in counts], dtype=work, device="cpu")
-        return (y * send(shares, y.device)).sum().to(y.dtype)
+        shares = send(torch.tensor(counts, dtype=work, device="cpu") / sum(counts), y.device)
+        return (y.where(shares != 0, 0) * shares).sum().to(y.dtype)  # an empty one's mean is NaN
 
     def applied(self, outputs: list[Tensor], each: Sequence[Lengths]) -> list[Tensor]:
         """The model's own outputs, of which the losses are scalars."""

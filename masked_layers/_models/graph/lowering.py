@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core import tracing
+from . import reads
 from .program import Data, Program
-from .rules import rule_for
 from .rules.pointwise import draws
 from .sizes import Expr
 from .trace import RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
@@ -80,8 +80,7 @@ class Lowering:
             if step in self.trace.effects:
                 self.batch.results.append(y)
             return call.give(y, is_batched=False, is_tame=True)
-        rule = rule_for(step.op) if step.has_rule else None
-        return (rule.batch if rule else _on_fixed_sizes)(call, *arguments.values())
+        return (step.rule.batch if step.rule else _on_fixed_sizes)(call, *arguments.values())
 
     def _operand(self, value: Any, step: Step) -> Any:
         if not isinstance(value, Slot):
@@ -103,16 +102,24 @@ class Lowering:
         return (y.squeeze(1), mask.squeeze(1)) if x.shape[:1] == (1,) else (y, mask)
 
     def program(self) -> Callable[..., Any]:
-        """It returns the outputs, and their masks."""
+        """It returns the outputs, their masks, the numbers that it read, and who was served."""
+        symbols, numbers = {own.step: symbol for symbol, own in self.trace.reads.items()}, []
         for step in self.trace.steps:
             self.batch.program.region = step.region if step.has_grad else None
+            if step in symbols:
+                x = self.values[step.arguments["self"]]
+                numbers.append(reads.read(self.batch, self.trace, symbols[step], x))
+                continue
             arguments = map_arguments(partial(self._operand, step=step), step.arguments)
             try:
                 self.values.update(zip(step.results, self.run(step, arguments), strict=True))
+            except RefusalError as refusal:
+                raise RefusalError(refusal.reason, step.line) from None
             except (ArithmeticError, TypeError, ValueError, LookupError, AttributeError) as error:
                 reason = f"the rule for {step.op} does not cover these arguments ({error!r})"
                 raise RefusalError(reason, step.line) from error
         self.batch.program.region = None
         pairs = [self.output(self.values[slot]) for slot in self.trace.outputs]
-        results = [[y for y, _ in pairs], [mask for _, mask in pairs], self.batch.results]
+        results = [[y for y, _ in pairs], [mask for _, mask in pairs], numbers]
+        results += [self.batch.served, self.batch.results]
         return self.batch.program.finish(results, not self.batch.is_portable)

@@ -28,6 +28,7 @@ class Shapes(list[Any]):
 
 
 RULES: dict[Operator, Rule] = {}
+BY_SAMPLE: dict[Operator, Rule] = {}  # for calls that no other rule takes
 REWRITES: dict[Operator, Callable[..., Any]] = {}
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._core import runtime
 from ..shared import as_the_model, loop, with_masks
@@ -14,11 +13,11 @@ from ..shared.samples import Samples
 from ..shared.with_masks import Outputs
 from .cache import Part, Plan
 from .capture.recording import outputs_at, run_one
-from .graph import Graph
+from .graph import Graph, Ran
 
 
-def _widths(samples: Samples, rows: list[int]) -> list[int]:
-    return [max(column) for column in zip(*[samples.lengths[row] for row in rows], strict=True)]
+def _ran(samples: Samples, plan: Plan, part: Part) -> Ran:
+    return plan.ran.get(part.graph) or part.run(samples)
 
 
 def _is_whole(plan: Plan, samples: Samples) -> bool:
@@ -27,10 +26,8 @@ def _is_whole(plan: Plan, samples: Samples) -> bool:
 
 def _each(model: Any, samples: Samples, plan: Plan) -> dict[int, Outputs]:
     results: dict[int, Outputs] = {}
-    for graph, variant, rows in plan.parts:
-        each, widths = [samples.lengths[row] for row in rows], _widths(samples, rows)
-        found = graph.run_apart(samples.stacked(rows, widths), each, widths, variant)
-        results.update(zip(rows, found, strict=True))
+    for part in plan.parts:
+        results.update(zip(part.rows, part.graph.apart(_ran(samples, plan, part)), strict=True))
 
     def run(row: int) -> Outputs:
         return run_one(model, samples, samples.cut(row), samples.lengths[row])
@@ -53,13 +50,12 @@ def _joined_with_masks(model: Any, samples: Samples, plan: Plan) -> tuple[Any, A
     return outputs, masks
 
 
-def _placed_with_masks(
-    graph: Graph, samples: Samples, ys: list[Tensor], masks: list[Tensor]
-) -> tuple[Any, Any]:
+def _placed_with_masks(graph: Graph, samples: Samples, ran: Ran) -> tuple[Any, Any]:
+    ys, masks, each = ran
     for number, axes in enumerate(graph.axes):
         for axis, own, extent in axes:
             if extent is None:
-                size = max(graph.shapes(lengths)[number][own] for lengths in {*samples.lengths})
+                size = max(graph.shapes(lengths)[number][own] for lengths in {*each})
                 move = functools.partial(resized, axis=axis, size=size)
             else:
                 move = functools.partial(placed, axis=axis, extent=samples.extents[extent])
@@ -77,18 +73,20 @@ def prepare_with_masks(
     if not _is_whole(plan, samples) or plan.parts[0].graph.pinned is not None:
         return functools.partial(_call_uncompiled, lambda: _joined_with_masks(model, samples, plan))
     graph, variant, rows = plan.parts[0]
-    if is_compiled and variant.packs:
+    if graph in plan.ran:
+        return functools.partial(_placed_uncompiled, graph, samples, plan.ran[graph])
+    if is_compiled and (variant.packs or graph.loops):
         return functools.partial(_call_uncompiled, prepare_with_masks(model, samples, plan, False))
     widths = [max(extent.lengths) for extent in samples.extents]
     run, tensors = graph.prepare(samples.lengths, widths, variant), samples.stacked(rows, widths)
     finish = _placed_uncompiled if is_compiled else _placed_with_masks
-    return lambda: finish(graph, samples, *map(list, run(tensors)))
+    return lambda: finish(graph, samples, run(tensors))
 
 
 def run_as_the_model(model: Any, samples: Samples, plan: Plan) -> Any:
     """For mask_model: with the axes and the widths that the model itself gives the batch."""
     if len(plan.parts) == 1:
-        return _one_as_the_model(samples, plan.parts[0])
+        return _one_as_the_model(samples, plan.parts[0], _ran(samples, plan, plan.parts[0]))
     results = dict(sorted(_each(model, samples, plan).items()))
     graph = max(plan.parts, key=lambda part: max(map(samples.lengths.__getitem__, part.rows))).graph
     ys = []
@@ -104,10 +102,9 @@ def run_as_the_model(model: Any, samples: Samples, plan: Plan) -> Any:
     return graph.form.filled(ys)
 
 
-def _one_as_the_model(samples: Samples, part: Part) -> Any:
-    graph, variant, rows = part
-    each, widths = [samples.lengths[row] for row in rows], _widths(samples, rows)
-    ys = graph.pooled(graph.prepare(each, widths, variant)(samples.stacked(rows, widths))[0], each)
+def _one_as_the_model(samples: Samples, part: Part, ran: Ran) -> Any:
+    graph, rows, each = part.graph, part.rows, ran.each
+    ys = graph.pooled(ran)
     is_moved = any(extent.starts for extent in samples.extents)
     for number, (y, slot, axis) in enumerate(
         zip(ys, graph.trace.outputs, graph.batch_axes, strict=False)
@@ -124,7 +121,7 @@ def _one_as_the_model(samples: Samples, part: Part) -> Any:
         if len(rows) < samples.count:
             y = y.new_zeros(samples.count, *y.shape[1:]).index_put((torch.tensor(rows),), y)
         if is_moved and slot.ragged():
-            sizes = {row: graph.shapes(samples.lengths[row])[number] for row in rows}
+            sizes = {row: graph.shapes(own)[number] for row, own in zip(rows, each, strict=True)}
             lengths = {
                 own + 1: [sizes[row][own] if row in sizes else 0 for row in range(samples.count)]
                 for own in slot.ragged()

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,10 +62,18 @@ class Step:
     has_grad: bool
     line: str
     region: int | None = None  # the number of the checkpointed function that it lies in
-    has_rule: bool = False  # or else none of its sizes depends on the lengths
+    rule: Any = None  # without one, none of its sizes depends on the lengths
 
     def operands(self) -> list[Slot]:
         return [leaf for leaf in leaves(self.arguments.values()) if isinstance(leaf, Slot)]
+
+
+class Read(NamedTuple):
+    """A whole number that the model's Python has taken from a tensor."""
+
+    step: Step
+    example: int
+    is_truth: bool  # and so no size
 
 
 @dataclass
@@ -80,6 +88,18 @@ class Trace:
     effects: list[Step] = field(default_factory=list)  # batch norm's, on its buffers
     guards: dict[Expr, str] = field(default_factory=dict)  # conditions, and the model's line
     conversions: set[Any] = field(default_factory=set)  # the lines that made a size a plain number
+    reads: dict[Expr, Read] = field(default_factory=dict)  # by their symbols, in order
+    value_guards: dict[Expr, str] = field(default_factory=dict)  # the conditions on those
+    branch: RefusalError | None = None  # the first of those that only picks one of several ways
+    has_drawn: bool = False  # whether any step draws random numbers
+
+    def given(self, numbers: tuple[int, ...]) -> dict[Expr, int]:
+        """For a sample's lengths, and then what is read from it. What is not known is 1."""
+        symbols = [*self.lengths, *self.reads]
+        return dict.fromkeys(symbols, 1) | dict(zip(symbols, numbers, strict=False))
+
+    def is_from_values(self, size: Any) -> bool:
+        return isinstance(size, Expr) and any(own in self.reads for own in size.symbols)
 
     def failed_guard(self, lengths: tuple[int, ...]) -> Expr | None:
         """They are in order, so that none divides by a size that an earlier one rules out."""
@@ -95,8 +115,9 @@ class Trace:
     def prune(self) -> None:
         """Drop the steps that reach no output."""
         needed, kept = set(self.outputs), []
+        always = {*self.effects, *(read.step for read in self.reads.values())}
         for step in reversed(self.steps):
-            if step in self.effects or needed.intersection(step.results):
+            if step in always or needed.intersection(step.results):
                 needed.update(step.operands())
                 kept.append(step)
         self.steps = kept[::-1]

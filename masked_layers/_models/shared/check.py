@@ -172,7 +172,9 @@ class Check:
                     pairs.append(pair)
         if self._rehearsal.is_sharded or not torch.is_grad_enabled():
             return None
-        held = [own.tensor for own in self._rehearsal.reach.places if isinstance(own, Form)]
+        reach = self._rehearsal.reach
+        held = [own.tensor for own in reach.places if isinstance(own, Form)]
+        held = [x for x in held if id(x) not in reach.cached]  # a graph makes those anew
         sources = [x for x in (*self._samples.tensors, *held) if x.requires_grad and x.is_leaf]
         with self._rehearsal.following():
             differs = gradients_differ(pairs, sources, self._rehearsal.precision)

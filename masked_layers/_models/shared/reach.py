@@ -85,6 +85,7 @@ class Reach:
         self.takes_modes = True  # torch cannot make some tensor subclasses under a dispatch mode
         self.places = list(known)
         self.modules: list[nn.Module] = []
+        self.cached: set[int] = set()  # the ids of what an lru_cache holds
         self.called: dict[nn.Module, None] = {}  # in order
         self._opened, self._names = opened, set(runtime.MODULE_TABLES)
         self._seen: dict[int, Any] = {}
@@ -242,6 +243,7 @@ class Reach:
             for held in gc.get_referents(value) if kind is CACHED else ():
                 results = held.values() if isinstance(held, dict) else [held]
                 self._waiting += [(name, result) for result in results]
+                self.cached.update(map(id, results))
         elif kind is ContextVar:
             self._keep(Place(value.name, value.get, value.set))
         elif issubclass(kind, threading.local):  # each thread has another table

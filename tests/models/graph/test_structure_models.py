@@ -29,10 +29,62 @@ def by_type(tree):
 
 @functools.cache
 def identities(shape, dtype):
-    return torch.eye(4, dtype=dtype).expand(*shape, 4, 4)
+    return torch.eye(4, dtype=dtype).repeat(*shape, 1, 1).requires_grad_()
+
+
+TABLES = {}
+
+
+def positions(shape):
+    if (key := (shape[1:], "cpu")) not in TABLES:
+        TABLES[key] = torch.arange(shape[1])[:, None] / shape[1]
+    return TABLES[key]
+
+
+def kernel_of(x):
+    return (-torch.cdist(x, x.cos())).exp() + 2 * torch.eye(x.shape[1])
+
+
+def by_a_factor(x):
+    factor = torch.linalg.cholesky(x @ x.mT + torch.eye(x.shape[1]))
+    return torch.cholesky_solve(x, factor), torch.linalg.solve_triangular(factor, x, upper=False)
+
+
+def by_spectra(x):
+    size, kernel = 2 * x.shape[1], (-torch.arange(x.shape[1]).double()).exp()
+    return torch.fft.irfft(torch.fft.rfft(x.mT, n=size) * torch.fft.rfft(kernel, n=size), n=size)[
+        ..., : x.shape[1]
+    ]
+
+
+def with_a_slope(x):
+    def energy(points, scale):
+        y = (points * scale).softmax(1).square()
+        return y.sum(), y
+
+    (slope, other), y = torch.func.grad(energy, (0, 1), has_aux=True)(x, x.mean(1))
+    return slope + y + other
+
+
+def resized(x):
+    table = torch.linspace(0, 1, 25).double().view(1, 1, 5, 5)
+    return x + F.interpolate(table, (x.shape[1], 4), mode="bicubic", antialias=True)[0]
 
 
 IDIOMS = {
+    "dict": lambda x: x + positions(x.shape),
+    "func_grad": with_a_slope,
+    "solve": lambda x: (
+        torch.linalg.solve(kernel_of(x), x),
+        torch.linalg.solve(kernel_of(x), x[..., 0]),
+    ),
+    "factor": by_a_factor,
+    "inverse": lambda x: kernel_of(x).inverse() * torch.linalg.slogdet(kernel_of(x))[1],
+    "eigenvalues": lambda x: torch.linalg.eigvalsh(kernel_of(x) + kernel_of(x).mT),
+    "spectra": by_spectra,
+    "fourier_mixing": lambda x: torch.fft.fftn(x, dim=(1, 2)).real,
+    "antialias": resized,
+    "unused_draw": lambda x: -x if np.random.uniform(0, 1) < 0.0 else x,
     "chunks": in_chunks,
     "type": lambda x: by_type([x])[0],
     "cache": lambda x: (identities(x.shape[:-1], x.dtype) @ x[..., None])[..., 0],
@@ -45,6 +97,8 @@ IDIOMS = {
 
 @pytest.mark.parametrize("name", IDIOMS)
 def test_an_idiom_goes_into_one_graph(name):
+    for x in sequences():  # or else the oracle would fill a cache between two calls
+        IDIOMS[name](x)
     with routes() as taken:
         assert_as_the_loop(IDIOMS[name])
     assert taken == {"graphs": 1, "looped": 0}

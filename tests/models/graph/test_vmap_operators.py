@@ -16,13 +16,11 @@ from masked_layers._models.graph import registry, rules
 
 from ...one_by_one import PACKINGS, assert_matches, packing, pad
 
-BY_VALUES = "the size of its result depends on the values"
 IN_BACKWARD = "only autograd calls it, after the graph has run"
 ASKS_A_SIZE = "it is answered while the model is captured"
 UNPADDED = "it runs only where no axis is padded"
 REFUSED = {
-    "nonzero": BY_VALUES,
-    "_local_scalar_dense": "Python would read a value, unless that follows from the lengths",
+    "_local_scalar_dense": "a whole number becomes a symbol, and Python cannot read any other",
     "resize_": "it changes a tensor's memory",
     **dict.fromkeys(["_embedding_bag", "_pdist_forward", "grid_sampler_2d"], UNPADDED),
     **dict.fromkeys(

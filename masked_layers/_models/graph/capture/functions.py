@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -115,6 +116,11 @@ def _set_item(x: Tensor, key: Any, value: Any) -> None:
     operator.setitem(*_selected(x, key), value)  # type: ignore[call-overload]
 
 
+def _is_one_value_for_each(x: Tensor, key: Any, value: Any) -> bool:
+    is_mask = isinstance(key, Tensor) and key.dtype == torch.bool and key.ndim > 0
+    return is_mask and isinstance(value, Tensor) and value.ndim == x.ndim - key.ndim + 1
+
+
 _WITH_SIZES: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _get_item,
     Tensor.__setitem__: _set_item,
@@ -159,6 +165,9 @@ class Functions(TorchFunctionMode):
             raise self._recorder.refuse(_UNFOLLOWED[func])
         if func is torch.autograd.grad:
             return gradient(self._recorder, *args, **kwargs)
+        if func is Tensor.__int__:
+            self._recorder.note_conversion(sys._getframe(1))
+            return int(args[0].long().item())
         if func in _READERS:
             return self._read(func, self._recorder.traced(args[0]), args[1:], kwargs)
         if func == Tensor.requires_grad.__get__ and isinstance(args[0], Traced):  # type: ignore[attr-defined]
@@ -173,6 +182,9 @@ class Functions(TorchFunctionMode):
             held = [] if isinstance(data[0], Tensor) else pytree.tree_leaves(data[0])
             if any(isinstance(x, Tensor) for x in held):  # which C++ would read, unseen
                 raise self._recorder.refuse("its Python code reads the values of a tensor")
+        if func is Tensor.__setitem__ and _is_one_value_for_each(*args):
+            args[0].index_put_((args[1],), args[2])  # torch would ask whether there is just one
+            return None
         has_sizes = any(isinstance(number, SYMBOLIC) for number in given)
         if has_sizes and (result := _WITH_SIZES[func](*args, **kwargs)) is not NotImplemented:
             return result

@@ -4,7 +4,7 @@ Recording happens below autograd. So the steps from the inputs to the outputs ar
 it, and what its backward then calls is recorded like any other call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...._core import tracing
+from ...._core.runtime import pytree
 from ...._core.symbols import symbolic
 from ..sizes import Expr
 from ..trace import Slot, Step, leaves, map_arguments
@@ -79,3 +80,23 @@ def gradient(
             materialize_grads=options.get("materialize_grads", False),
         )
     return tuple(None if y is None else tensor_of(slot_of(y)) for y in found)
+
+
+def gradient_and_value(
+    function: Callable[..., Any], numbers: Any, has_aux: bool, args: Any, kwargs: Any
+) -> tuple[Any, Any]:
+    """As `torch.func.grad_and_value`, whose own tensors a recording would not see."""
+    args, listed = list(args), [numbers] if isinstance(numbers, int) else numbers
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        for number in listed:
+            args[number] = pytree.tree_map(lambda x: x.clone().requires_grad_(), args[number])
+        result = function(*args, **kwargs)
+        inputs, tree = pytree.tree_flatten(tuple(args[number] for number in listed))
+        value = result[0] if has_aux else result
+        found = torch.autograd.grad(
+            value, inputs, create_graph=creates_graph, materialize_grads=True
+        )
+    slopes = pytree.tree_unflatten(found, tree)
+    result = result if creates_graph else pytree.tree_map_only(Tensor, Tensor.detach, result)
+    return slopes[0] if isinstance(numbers, int) else slopes, result

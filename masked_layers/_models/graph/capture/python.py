@@ -68,10 +68,14 @@ def _stand_in(call: Callable[..., Any], *instances: type) -> type:
     return _StandIn(instances[0].__name__, (), {"call": call, "instances": instances})
 
 
+def _int(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], Traced):
+        return args[0].long().item()
+    return torch.sym_int(*args) if _is_size(*args) else int(*args, **kwargs)
+
+
 _CONVERTING = {
-    "int": _stand_in(
-        lambda *a, **k: torch.sym_int(*a) if _is_size(*a) else int(*a, **k), int, torch.SymInt
-    ),
+    "int": _stand_in(_int, int, torch.SymInt),
     "float": _stand_in(
         lambda *a: torch.sym_float(*a) if _is_size(*a) else float(*a), float, torch.SymFloat
     ),

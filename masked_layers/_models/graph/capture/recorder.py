@@ -3,12 +3,11 @@
 Each tensor that the model holds has symbolic sizes, and the real values of an example behind it.
 """
 
-import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice, pairwise
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -19,11 +18,12 @@ from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._core.tracing import Operator, name_of
 from ...shared.chance import is_random, without_chance
 from .. import formulas, rewrites, rules, sizes
-from ..registry import REWRITES, Rule, Shapes
+from ..registry import BY_SAMPLE, REWRITES, Rule, Shapes
 from ..sizes import Expr
-from ..trace import RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
+from ..trace import Read, RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
 from ..traced import Cell, Traced, is_alias, real_of
 from . import writes
+from .frames import is_asserting, is_storing, is_within_torch, model_frame, model_line, stack
 from .python import Conversion
 
 aten = torch.ops.aten
@@ -36,27 +36,6 @@ _ON_MEMORY = {
     "stride",
     "sym_stride",
 }
-
-
-def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The innermost of the model's own lines, or else of torch's layers."""
-    found = ""
-    for frame, number in frames:
-        module, line = frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}:{number}"
-        if module == "masked_layers._models.graph.capture.recording":
-            break
-        if not module.startswith(("torch.", "masked_layers.", "einops.")) and module != "torch":
-            return line
-        if module.startswith("torch.nn.modules.") and not found:
-            found = line
-    return found
-
-
-def _stack() -> Iterable[tuple[FrameType, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
 
 
 def _has_sized_scalar(arguments: dict[str, Any]) -> bool:
@@ -79,6 +58,9 @@ class Recorder(tracing.DispatchMode):
         self.is_recording, self._depth = True, 0
         self._region: int | None = None
         self.is_differentiating = False
+        # The functions that look a size up, with their line, and those that also store under one.
+        self.lookups, self.caches = dict[CodeType, str](), set[CodeType]()
+        self._numbers = dict(trace.lengths)  # of the example, by their symbols
         self._keeps_examples, self.examples = keeps_examples, dict[Slot, Tensor]()
 
     kind_of = staticmethod(sizes.kind_of)
@@ -93,22 +75,50 @@ class Recorder(tracing.DispatchMode):
             self._guard(value if number else sizes.apply("not", value))
         elif self.is_recording:
             self._guard(sizes.apply("eq", value, number))
-            for (inner, _), (outer, _) in pairwise(islice(_stack(), 6)):
+            for (inner, _), (outer, _) in pairwise(islice(stack(), 6)):
                 is_asked = inner.f_code.co_name in ("__int__", "__float__", "__index__")
-                is_asked &= not {"int", "float", "range"}.isdisjoint(outer.f_code.co_names)
-                if is_asked and not outer.f_globals.get("__name__", "").startswith("torch"):
-                    self.trace.conversions.add(Conversion(outer))
+                if is_asked:
+                    self.note_conversion(outer)
         return number
 
+    def note_conversion(self, frame: FrameType) -> None:
+        is_built_in = not {"int", "float", "range"}.isdisjoint(frame.f_code.co_names)
+        if is_built_in and not frame.f_globals.get("__name__", "").startswith("torch"):
+            self.trace.conversions.add(Conversion(frame))
+
+    def hash_of(self, value: Expr) -> int:
+        """No plain key equals it. That is right for a cache, which then makes its entry anew."""
+        frame = model_frame()
+        self.lookups.setdefault(frame.f_code, model_line())
+        if is_storing(frame):
+            self.caches.add(frame.f_code)
+        return hash(value)
+
     def _example(self, value: Any) -> Any:
-        return sizes.evaluate(value, self.trace.lengths)
+        return sizes.evaluate(value, self._numbers)
 
     def _guard(self, condition: Any) -> None:
-        if isinstance(condition, Expr) and condition not in self.trace.guards:
-            self.trace.guards[condition] = model_line(_stack())
+        trace = self.trace
+        is_on_values = trace.is_from_values(condition)
+        guards = trace.value_guards if is_on_values else trace.guards
+        if isinstance(condition, Expr) and condition not in guards:
+            guards[condition] = line = model_line()
+            if is_on_values and self._is_a_branch(condition):
+                reason = "its Python code reads the values of a tensor"
+                trace.branch = trace.branch or RefusalError(reason, line)
+                if trace.has_drawn:  # a sample that runs again draws again, which favours this way
+                    raise self.refuse(f"{reason} after a random draw")
+
+    def _is_a_branch(self, condition: Expr) -> bool:
+        """What torch or an assertion asks holds for nearly all samples that have a result."""
+        reads = [self.trace.reads[own] for own in condition.symbols if own in self.trace.reads]
+        is_pinned = condition.operation == "eq" and len(condition.symbols) == 1
+        if any(read.is_truth for read in reads):
+            return not is_asserting(bool(reads[0].example))
+        return is_pinned or not is_within_torch()
 
     def refuse(self, reason: str) -> RefusalError:
-        self.refusal = self.refusal or RefusalError(reason, model_line(_stack()))
+        self.refusal = self.refusal or RefusalError(reason, model_line())
         return self.refusal
 
     def wrap(self, cell: Cell) -> Traced:
@@ -116,7 +126,7 @@ class Recorder(tracing.DispatchMode):
             self.examples.setdefault(cell.slot, cell.real)
         x = Traced(cell, [symbolic(self, size) for size in cell.slot.shape])
         if cell.slot.source == Source.SAMPLE:
-            self._made.append((weakref.ref(x), model_line(_stack())))
+            self._made.append((weakref.ref(x), model_line()))
         return x
 
     @contextmanager
@@ -241,11 +251,17 @@ class Recorder(tracing.DispatchMode):
     def _without_a_rule(
         self, op: Operator, arguments: dict[str, Any], tensors: list[Traced], has_declined: bool
     ) -> Any:
-        """By torch's definition of it, or else as it is, if it meets no padded axis."""
+        """On each sample, by torch's definition of it, or as it is if it meets no padded axis."""
         args, kwargs = tracing.unbound(op, arguments)
         is_ragged = any(x.cell.slot.ragged() for x in tensors) or any(
             isinstance(value, SYMBOLIC) for value in leaves(arguments.values())
         )
+        if (
+            is_ragged
+            and op in BY_SAMPLE
+            and (result := self._record(op, arguments, BY_SAMPLE[op])) is not NotImplemented
+        ):
+            return result
         source = max([x.cell.slot.source for x in tensors], default=Source.CONSTANT)
         if tracing.is_composite(op) and not (has_declined and source <= Source.MODEL):
             return self._taken_apart(op, arguments, tracing.run_composite, (op, *args), kwargs)
@@ -273,9 +289,26 @@ class Recorder(tracing.DispatchMode):
     def _item(self, x: Traced) -> Any:
         formula = x.cell.slot.formula
         if not formulas.is_uniform(formula):
-            raise self.refuse("its Python code reads the values of a tensor")
+            return self._read(x)
         is_float = x.is_floating_point()
         return symbolic(self, sizes.apply("float", formula) if is_float else formula)
+
+    def _read(self, x: Traced) -> Any:
+        """A whole number becomes a symbol, and a truth value a guard on one."""
+        trace, slot, number = self.trace, x.cell.slot, x.cell.real.item()
+        if not isinstance(number, int) or number < 0:
+            raise self.refuse("its Python code reads the values of a tensor")
+        is_truth = slot.dtype == torch.bool
+        same = (own for own, read in trace.reads.items() if read.step.operands() == [slot])
+        if (symbol := next(same, None)) is None:
+            symbol = sizes.symbol(f"{'truth' if is_truth else 'number'}_{len(trace.reads) + 1}", 0)
+            op, line = aten._local_scalar_dense.default, model_line()
+            trace.steps.append(step := Step(op, {"self": slot}, [], False, line))
+            trace.reads[symbol], self._numbers[symbol] = (
+                Read(step, int(number), is_truth),
+                int(number),
+            )
+        return self.settle(sizes.apply("ge", symbol, 1)) if is_truth else symbolic(self, symbol)
 
     def _for_step(self, value: Any) -> Any:
         return self.traced(value).cell.slot if isinstance(value, Tensor) else value_of(value)
@@ -315,7 +348,7 @@ class Recorder(tracing.DispatchMode):
         if result is real_of(first) and [*map(value_of, shapes[0])] == [*first.cell.slot.shape]:  # type: ignore[union-attr]
             return first
         step = self._step(op, arguments, reals, shapes)
-        step.has_rule = rule is not None
+        step.rule = rule
         cells = [Cell(slot, y) for slot, y in zip(step.results, reals, strict=True)]
         if isinstance(first, Traced) and is_alias(reals[0], first.cell.real):
             for cell in cells:
@@ -327,12 +360,12 @@ class Recorder(tracing.DispatchMode):
         self, op: Operator, arguments: dict[str, Any], reals: list[Tensor], shapes: Any
     ) -> Step:
         recorded = map_arguments(self._for_step, arguments)
-        step = Step(op, recorded, [], torch.is_grad_enabled(), model_line(_stack()), self._region)
+        step = Step(op, recorded, [], torch.is_grad_enabled(), model_line(), self._region)
         source = max([slot.source for slot in step.operands()], default=Source.CONSTANT)
         if any(isinstance(value, Expr) for value in leaves(recorded.values())):
             source = max(source, Source.LENGTHS)
         if is_random(op) and rules.pointwise.draws(step):
-            source = Source.SAMPLE
+            source, self.trace.has_drawn = Source.SAMPLE, True
         needs_grad = step.has_grad and any(slot.needs_grad for slot in step.operands())
         needs_grad &= op is not aten.detach.default
         for y, shape in zip(reals, shapes, strict=True):
@@ -359,8 +392,17 @@ class Recorder(tracing.DispatchMode):
             if isinstance(condition, Expr) and not self.settle(condition):
                 raise self.refuse(f"it makes an axis of size {size} from negative factors")
         # A padded axis must not be empty. A size that comes and goes, as -n % 4 does, may be.
+        # So may a number that was read, since its padded width is at least 1.
         if isinstance(size, Expr) and sizes.rises(size):
-            is_filled = sizes.apply("ge", size, 1)
+            width = sizes.evaluate(
+                size,
+                {
+                    own: sizes.apply("max", own, 1)
+                    for own in size.symbols
+                    if own in self.trace.reads
+                },
+            )
+            is_filled = sizes.apply("ge", width, 1)
             if is_filled is not True and not self.settle(is_filled):
                 return 0
         return size

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ...._core import runtime, tracing
-from ...._core.symbols import SYMBOLIC, symbolic
+from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._nn.normalization import MaskedBatchNorm
 from ...shared.as_the_model import batch_axis, doubled_shapes
 from ...shared.check import Route
 from ...shared.declaration import call_with
 from ...shared.habits import Habits, survey
-from ...shared.places import Stream
 from ...shared.reach import Reach
 from ...shared.rehearsal import is_due_to_a_mode, on_scratch, rehearsal
 from ...shared.samples import SHARED, Lengths, Samples
@@ -26,10 +25,13 @@ from ...shared.with_masks import Outputs
 from ..graph import Graph
 from ..sizes import Expr, symbol
 from ..trace import RefusalError, Source, Trace
+from .draws import DRAWS, draws_held_back
+from .frames import model_line
 from .functions import Functions
+from .gradients import gradient_and_value
 from .libraries import EXPORTING, symbolic_einx
 from .python import Conversion, symbolic_python
-from .recorder import Recorder, model_line
+from .recorder import Recorder
 
 Model = Callable[..., Any]
 
@@ -102,6 +104,8 @@ def _record(
             runtime.checkpoints_by(recorder.checkpointed),
             symbolic_python(conversions, reach),
             symbolic_einx(),
+            draws_held_back(recorder.refuse),
+            runtime.gradients_by(gradient_and_value),
             Functions(recorder),
             recorder,
         ):
@@ -118,6 +122,8 @@ def _record(
     del outputs, tensors
     if recorder.refusal is not None:
         raise recorder.refusal
+    for code in recorder.lookups.keys() - recorder.caches:
+        raise RefusalError("it looks a length up in a table", recorder.lookups[code])
     if any(isinstance(leaf, SYMBOLIC) for leaf in form.leaves):
         raise RefusalError("it returns a Python number that depends on the length")
     if recorder.kept() is not None:
@@ -151,9 +157,7 @@ def _rehearse(model: Model, samples: Samples, row: int, reach: Reach, purpose: P
 
     with rehearsal(reach) as own:
         run()
-        if changed := own.state.changed():
-            if any(isinstance(place, Stream) for place in changed):
-                raise RefusalError("it draws random numbers from Python or NumPy")
+        if own.state.changes():
             once = State(reach.places)
             run()  # a cache is filled by now, and a graph can do without one
             if name := next(iter(once.changes()), None):
@@ -194,8 +198,15 @@ def capture(model: Model, samples: Samples, row: int, reach: Reach, purpose: Pur
             raise
         raise RefusalError(f"a sample by itself raises {error!r:.200}") from None
     conversions = set[Conversion]()
-    with on_scratch(reach):
+    with on_scratch(reach) as own:
         trace, form = _record(model, samples, row, reach, purpose, conversions)
+        if own.has_drawn():
+            raise RefusalError(DRAWS)
+        after = State(reach.places if trace.reads else ())
+    for name, value in after.changes().items():
+        numbers = map(value_of, runtime.pytree.tree_leaves(value))
+        if any(isinstance(own, int) or trace.is_from_values(own) for own in numbers):
+            raise RefusalError(f"it changes {name}, which a graph would not do")
     # Where int() has fixed a length, record again with an int that leaves it symbolic.
     while trace.conversions - conversions:
         conversions |= trace.conversions
@@ -225,6 +236,8 @@ def _as_the_model(
         if twice == own and own and not slot.is_fixed():
             raise RefusalError("an output depends on the samples, but has no axis for them")
         axes.append(None if twice == own else batch_axis(own, twice))
+        if axes[-1] is not None and trace.is_from_values(slot.shape[axes[-1]]):
+            raise RefusalError("an output lists the entries of all samples along one axis")
     graph = Graph(trace, form, habits.losses)
     graph.batch_axes = axes
     return graph

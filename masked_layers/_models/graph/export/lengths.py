@@ -39,9 +39,10 @@ def _edge(serves: Callable[[int], bool], inside: int, outside: int) -> int:
 
 def _has_short_axis(graph: Graph, lengths: Lengths) -> bool:
     """Much code has a shortcut for an axis of size 1."""
-    given = dict(zip(graph.trace.lengths, lengths, strict=True))
+    given = graph.trace.given(lengths)
     slots = [*graph.trace.inputs, *(slot for step in graph.trace.steps for slot in step.results)]
     found = {size for slot in slots for size in slot.shape if isinstance(size, Expr)}
+    found = {size for size in found if not graph.trace.is_from_values(size)}
     return any(sizes.rises(size) and sizes.evaluate(size, given) <= 1 for size in found)
 
 

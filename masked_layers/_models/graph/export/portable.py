@@ -77,6 +77,8 @@ class Captured(nn.Module):
             if graph.pinned is not None:
                 reason = f"its graph would hold only where {graph.pinned}"
                 raise RefusalError(reason, graph.trace.guards[graph.pinned])
+            if graph.trace.branch is not None:
+                raise graph.trace.branch
             ranges = lengths_served(
                 graph, lambda n: outputs_at(model, samples, rows[0], n, reach) is not None
             )
@@ -103,6 +105,7 @@ class Captured(nn.Module):
             graph.trace.has_grad,
         )
         self._masks = [(m.name, m.axes, len(m.extents)) for m in samples.masks.values()]
+        self._on_values = "".join(f", {guard}" for guard in graph.trace.value_guards)
         self._ranges, self._serves = ranges, _condition(graph, ranges)
         self._held, self._axes = _reader(self, graph.held), graph.axes
         self._form, self._names = graph.form, names_in(call.masks)
@@ -117,7 +120,7 @@ class Captured(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"shortest={self.shortest}, longest={self.longest}"
+        return f"shortest={self.shortest}, longest={self.longest}{self._on_values}"
 
     def __reduce_ex__(self, _: Any) -> Any:
         return captured_again, (*self._source, tuple(self._call), self._example, self._has_grad)
@@ -157,6 +160,13 @@ class Captured(nn.Module):
             is_whole.append(mask.flatten(1).sum(1) == math.prod(lengths[-count:]))
         return starts, lengths, torch.stack(is_whole).all(0)
 
+    def _check_served(self, is_lost: Tensor) -> None:
+        if runtime.is_free_to_read(is_lost) and is_lost.any():
+            raise ValueError(
+                f"Sample {int(is_lost.byte().argmax())} has a hole, or a length that the graph "
+                f"does not serve: {self.extra_repr()}."
+            )
+
     def _run(self, given: Mapping[str, Any]) -> tuple[Any, Any]:
         if self.training not in self._modes:
             raise RuntimeError(
@@ -169,12 +179,8 @@ class Captured(nn.Module):
                 widths[number] = x.shape[axis]
         starts, lengths, is_whole = self._read(given, widths)
         (served,), count = self._serves(lengths, is_whole), is_whole.shape[0]
-        is_lost = ~served & (torch.stack(lengths).amax(0) > 0)
-        if runtime.is_free_to_read(is_lost) and is_lost.any():
-            raise ValueError(
-                f"Sample {int(is_lost.byte().argmax())} has a hole, or a length that the graph "
-                f"does not serve: {self.extra_repr()}."
-            )
+        is_filled = torch.stack(lengths).amax(0) > 0
+        self._check_served(~served & is_filled)
         # A sample that is served stands in for each other one, whose results are dropped.
         rows = torch.arange(count, device=served.device).where(served, served.long().argmax())
         inputs = []
@@ -190,7 +196,10 @@ class Captured(nn.Module):
                 x = kept(x.index_select(0, rows), served.any())
             inputs.append(x)
         each = [own[rows].clamp(*ends) for own, ends in zip(lengths, self._ranges, strict=True)]
-        ys, masks, _ = self._program(self._held(self), inputs, each, widths, count, served, None)
+        ys, masks, _, served, _ = self._program(
+            self._held(self), inputs, each, widths, count, served, None
+        )
+        self._check_served(is_lost := ~served & is_filled)
         results: tuple[list[Any], list[Any]] = [], []
         for y, mask, axes in zip(ys, masks, self._axes, strict=True):
             for axis, _, number in axes:  # type: ignore[assignment]

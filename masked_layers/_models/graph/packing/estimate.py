@@ -53,11 +53,16 @@ class Estimate:
             len(others),
             len(single) * costs.call / 2 + weights * costs.move,
         )
-        self._symbols = list(trace.lengths)
+        self._trace = trace
         self._at = functools.lru_cache(4096)(self._evaluate)
 
     def _evaluate(self, lengths: Lengths) -> list[int]:
-        given = dict(zip(self._symbols, lengths, strict=True))
+        """What is read from a sample is taken to grow as its lengths do."""
+        trace = self._trace
+        scale = sum(lengths) / max(sum(trace.lengths.values()), 1)
+        given = trace.given(
+            (*lengths, *[math.ceil(own.example * scale) for own in trace.reads.values()])
+        )
         return [evaluate(total, given) for total in self._sums]
 
     def share_skipped(self, each: Sequence[Lengths], widths: Lengths, packs: str | None) -> float:

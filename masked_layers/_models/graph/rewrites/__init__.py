@@ -4,6 +4,6 @@ A size is a `torch.SymInt` here, and each `if` on one becomes a guard. What is n
 is taken apart by torch's own definitions.
 """
 
-from . import indexing, layers, making, moving, reducing, windows
+from . import counting, indexing, layers, making, moving, reducing, windows
 
-__all__ = ["indexing", "layers", "making", "moving", "reducing", "windows"]
+__all__ = ["counting", "indexing", "layers", "making", "moving", "reducing", "windows"]

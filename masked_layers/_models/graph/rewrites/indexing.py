@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def _with_numbers(indices: list[Any]) -> list[Any]:
-    """A mask stands for the indices of its true entries, which only a constant can give."""
+    """A mask stands for the indices of its true entries."""
     found: list[Any] = []
     for index in indices:
         if index is None or index.dtype not in (torch.bool, torch.uint8):

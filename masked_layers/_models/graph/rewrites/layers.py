@@ -236,3 +236,11 @@ def _unpack(rows: Tensor, counts: Tensor, is_batch_first: bool, value: Any, tota
     if total > 0:
         x = F.pad(x, [0, 0] * (x.ndim - 1) + [0, total - x.shape[0]], value=value)
     return x.transpose(0, 1) if is_batch_first else x, lengths
+
+
+@rewrite("linalg_solve.default")
+def _solve(a: Tensor, b: Tensor, is_left: bool) -> Any:
+    is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
+    return (
+        torch.linalg.solve(a, b[..., None], left=is_left)[..., 0] if is_vector else NotImplemented
+    )

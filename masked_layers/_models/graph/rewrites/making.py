@@ -118,7 +118,7 @@ def _eye(rows: Any, *rest: Any) -> Any:
 @rewrite("one_hot")
 def one_hot(x: Tensor, num_classes: Any) -> Any:
     if not is_ragged(num_classes) and num_classes < 0:
-        num_classes = int(x.max()) + 1
+        num_classes = x.max().item() + 1
     steps = torch.arange(num_classes, device=x.device)
     known = steps.index_select(0, x.reshape(-1)).reshape(
         x.shape
@@ -132,6 +132,7 @@ def _conjugate(x: Tensor) -> Tensor:
 
 
 rewrite("resolve_conj resolve_neg")(lambda x: x)
+rewrite("is_nonzero")(lambda x: x.bool().item() if x.numel() == 1 else NotImplemented)
 rewrite("_is_all_true")(lambda x: x.all())
 rewrite("_is_any_true")(lambda x: x.any())
 rewrite("equal")(lambda a, b: a.shape == b.shape and bool((a == b).all()))

@@ -2,9 +2,32 @@
 
 from ...._core.tracing import Operator
 from ..registry import RULES, Rule, operators
-from . import along, attention, indexing, norms, pointwise, products, recurrent, shapes, windows
+from . import (
+    along,
+    attention,
+    by_sample,
+    indexing,
+    matrices,
+    norms,
+    pointwise,
+    products,
+    recurrent,
+    shapes,
+    windows,
+)
 
-__all__ = ["along", "attention", "indexing", "norms", "products", "recurrent", "shapes", "windows"]
+__all__ = [
+    "along",
+    "attention",
+    "by_sample",
+    "indexing",
+    "matrices",
+    "norms",
+    "products",
+    "recurrent",
+    "shapes",
+    "windows",
+]
 
 
 def rule_for(op: Operator) -> Rule | None:

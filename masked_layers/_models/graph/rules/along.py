@@ -19,11 +19,12 @@ _NEUTRAL: dict[str, Any] = {
     "prod.dim_int cumprod.default all.dim all.dims": 1,
     "amax max.dim argmax logsumexp.default softmax.int log_softmax.int": _LOWEST,
     "amin min.dim argmin sort.stable": _HIGHEST,
-    # These have rewrites for a padded axis, or else no rule.
+    # These have rewrites for a padded axis, or else run on each sample.
     "var.correction std.correction glu flip topk kthvalue.default median.dim nanmedian.dim": None,
     "mode.default _fft_r2c _fft_c2r _fft_c2c": None,
 }
 NEUTRAL = {op: value for names, value in _NEUTRAL.items() for op in operators(names)}
+_EXTREMES = ("amax", "amin", "max", "min", "argmax", "argmin")
 _ADDING = ("sum", "mean", "cumsum")
 _SMOOTH = (*_ADDING, "amax", "amin", "max", "min", "softmax", "log_softmax", "glu", "flip", "topk")
 
@@ -41,6 +42,8 @@ def _shape_for(op: Any) -> Any:
         is_neutral = NEUTRAL[op] is not None and arguments.get("ord", 1) > 0
         if is_ragged(*[x.shape[axis] for axis in axes]) and not is_neutral:
             return NotImplemented
+        if name_of(op) in _EXTREMES and any(x.shape[axis] < 1 for axis in axes):
+            return NotImplemented  # torch raises, so a sample that is empty there is not served
         example = example if isinstance(example, Tensor) else example[0]
         if example.ndim < x.ndim:
             return [size for axis, size in enumerate(x.shape) if axis not in axes]

@@ -89,8 +89,12 @@ _pool_rule("max_pool")
 _pool_rule("avg_pool")
 
 
-def _resampled(example: Tensor, x: Tensor, *rest: Any) -> Any:
-    if is_ragged(*x.shape[1:]) or x.ndim < 3 or example.shape[0] != x.cell.real.shape[0]:  # type: ignore[attr-defined]
+def _resampled(example: Tensor, x: Tensor, counts: Any, *_: Any) -> Any:
+    if (
+        is_ragged(*x.shape[1:], *counts or ())
+        or x.ndim < 3
+        or example.shape[0] != x.cell.real.shape[0]
+    ):  # type: ignore[attr-defined]
         return NotImplemented
     return [x.shape[0], *example.shape[1:]]
 
@@ -104,7 +108,7 @@ _RESAMPLING += [
 _RESAMPLING += ["upsample_bicubic2d.vec _upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec"]
 
 
-@rule(" ".join(_RESAMPLING), _resampled)
+@rule(" ".join(_RESAMPLING), _resampled, "output_size")
 def _resample(call: Call, x: Value, *_: Any) -> list[Value]:
     """Of axes that are not padded."""
     return call.give(

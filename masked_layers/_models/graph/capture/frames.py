@@ -1,0 +1,71 @@
+"""What the model's Python is doing at the moment at which it asks the recorder something."""
+
+import dis
+import sys
+from collections.abc import Iterable
+from itertools import takewhile
+from types import FrameType
+
+from ...._core.runtime import TENSOR_ASSERTION
+
+_LIBRARIES = ("torch", "masked_layers", "einops")
+
+
+def stack() -> Iterable[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def _is_the_models(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+
+
+def model_frame() -> FrameType:
+    return next(frame for frame, _ in stack() if _is_the_models(frame))
+
+
+def model_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
+    """The innermost of the model's own lines, or else of torch's layers."""
+    found = ""
+    for frame, number in stack() if frames is None else frames:
+        module, line = frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}:{number}"
+        if module == "masked_layers._models.graph.capture.recording":
+            break
+        if _is_the_models(frame):
+            return line
+        if module.startswith("torch.nn.modules.") and not found:
+            found = line
+    return found
+
+
+def is_within_torch() -> bool:
+    """Whether a function of torch's is asking, and not the model itself."""
+    inner = takewhile(lambda frame: not _is_the_models(frame), (frame for frame, _ in stack()))
+    return any(
+        frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__") for frame in inner
+    )
+
+
+def is_storing(frame: FrameType) -> bool:
+    """As in `table[key] = value`."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "STORE_SUBSCR"
+
+
+def is_asserting(truth: bool) -> bool:
+    """Whether the other answer to the present question would lead straight to an error."""
+    if any(frame.f_code is TENSOR_ASSERTION for frame, _ in stack()):
+        return True
+    frame = model_frame()
+    code = [own for own in dis.get_instructions(frame.f_code) if own.opname != "TO_BOOL"]
+    jump = next(own for own in code if own.offset >= frame.f_lasti)
+    if not jump.opname.endswith(("_IF_TRUE", "_IF_FALSE")):
+        return False
+    start = jump.offset + 1 if jump.opname.endswith("TRUE") == truth else jump.argval
+    turns = (
+        own.opname
+        for own in code
+        if own.offset >= start and any(word in own.opname for word in ("JUMP", "RETURN", "RAISE"))
+    )
+    return next(turns, "") == "RAISE_VARARGS"
