@@ -196,6 +196,22 @@ def pretrained(options: argparse.Namespace) -> None:
     _print_rows(rows)
 
 
+def structures(options: argparse.Namespace) -> None:
+    """`make test-published` installs the models' packages."""
+    from .structures import all_races
+
+    print("The peer is a loop, or for forces masks written by hand. Stock is the padded batch.")
+    rows = []
+    for name, jobs in all_races(options.device):
+        if re.search(options.only, name):
+            times = race(jobs, options.device, 10 * options.seconds, min_rounds=5)
+            peaks = [peak_bytes(jobs[n], options.device) / 2**20 for n in ("ours", "stock")]
+            ratios = {n: f"{times[n] / times['ours']:.2f}" for n in ("peer", "stock")}
+            row = {"Work": name, "ms": f"{times['ours'] * 1e3:.4g}", **ratios}
+            rows.append(row | {"peak MiB, ours / stock": "{:.1f} / {:.1f}".format(*peaks)})
+    _print_rows(rows)
+
+
 def compiled(options: argparse.Namespace) -> None:
     """Compiling takes minutes, and is not timed."""
     from .whole_models import compiled as family
@@ -237,6 +253,7 @@ PARTS = {
     for part in (
         skipping,
         pretrained,
+        structures,
         compiled,
         table,
         calls,

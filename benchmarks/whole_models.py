@@ -22,7 +22,7 @@ def _lengths(longest: int, count: int, is_full: bool, shortest: int = 1) -> list
     return torch.linspace(longest if is_full else shortest, longest, count).long().tolist()
 
 
-def _races(name: str, forwards: dict[str, Forward], learned: list[Tensor]) -> Iterator[Race]:
+def races(name: str, forwards: dict[str, Forward], learned: list[Tensor]) -> Iterator[Race]:
     """Each forward gives the outputs that a loss would use."""
 
     def infer(forward: Forward) -> Job:
@@ -78,7 +78,7 @@ def _with_a_mask(
         theirs, ours = torch.compile(stock), torch.compile(batched)
         forwards["stock, compiled"] = lambda: [theirs(x, attention_mask=mask)[0]]
         forwards["ours, compiled"] = lambda: [ours(x, attention_mask=mask)[0][0]]
-    yield from _races(name, forwards, list(stock.parameters()))
+    yield from races(name, forwards, list(stock.parameters()))
 
 
 def _text(
@@ -136,26 +136,26 @@ def _encoder(device: torch.device, is_full: bool) -> Iterator[Race]:
         ),
         "nested": lambda: [nested(x, src_key_padding_mask=~mask)],
     }
-    yield from _races("`nn.TransformerEncoder`, `[16,128]`", forwards, list(stock.parameters()))
+    yield from races("`nn.TransformerEncoder`, `[16,128]`", forwards, list(stock.parameters()))
 
 
 def _convolutions(device: torch.device, is_full: bool) -> Iterator[Race]:
     x, lengths = torch.randn(16, 96, 600, device=device), _lengths(600, 16, is_full, 3)
     mask = ml.lengths_to_mask(lengths).to(device)
 
-    def races(name: str, *layers: nn.Module) -> Iterator[Race]:
+    def of_layers(name: str, *layers: nn.Module) -> Iterator[Race]:
         stock, ours = nn.Sequential(*layers).to(device), ml.MaskedSequential(*layers)
         forwards = {
             "ours": lambda: [ours(x, mask)[0]],
             "stock": lambda: [stock(x)],
             "loop": lambda: [stock(x[i : i + 1, :, :n]) for i, n in enumerate(lengths)],
         }
-        return _races(f"{name}, `[16,96,600]`", forwards, list(stock.parameters()))
+        return races(f"{name}, `[16,96,600]`", forwards, list(stock.parameters()))
 
     strided = nn.Conv1d(96, 160, 5, padding=2), nn.GELU(), nn.Conv1d(160, 160, 3, 2)
-    yield from races("two convolutions, one strided", *strided)
+    yield from of_layers("two convolutions, one strided", *strided)
     layers = [part for _ in range(4) for part in (nn.Conv1d(96, 96, 5, padding=2), nn.GELU())]
-    yield from races("four convolutions", *layers)
+    yield from of_layers("four convolutions", *layers)
 
 
 def _images(device: torch.device, is_full: bool) -> Iterator[Race]:
@@ -171,7 +171,7 @@ def _images(device: torch.device, is_full: bool) -> Iterator[Race]:
         "stock": lambda: [stock(x)[1]],
         "loop": lambda: [stock(x[i : i + 1, :, :h, :w])[1] for i, (h, w) in enumerate(sizes)],
     }
-    yield next(_races("ResNet-50, four images", forwards, []))
+    yield next(races("ResNet-50, four images", forwards, []))
 
 
 def _attention(device: torch.device, is_full: bool) -> Iterator[Race]:
@@ -189,7 +189,7 @@ def _attention(device: torch.device, is_full: bool) -> Iterator[Race]:
             for n, *own in zip(lengths, *[x.split(1) for x in inputs], strict=True)
         ],
     }
-    yield from _races("`masked_attention`, `[16,4,600,64]`", forwards, inputs)
+    yield from races("`masked_attention`, `[16,4,600,64]`", forwards, inputs)
 
 
 compiled = partial(_text, compiles=True)
