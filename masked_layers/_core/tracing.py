@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Operator = torch._ops.OpOverload
+below_autograd = torch._C._AutoDispatchBelowAutograd  # where composite operators stay whole
 paused = _disable_current_modes
 without_torch_function = torch._C._disabled_torch_function_impl
 
@@ -172,7 +173,7 @@ def recording(libraries: Collection[str] | None) -> Iterator[None]:
 
     thread, before = threading.get_ident(), torch.compiler.is_compiling
     with ExitStack() as undo:
-        undo.enter_context(torch._C._AutoDispatchBelowAutograd())
+        undo.enter_context(below_autograd())
         views = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
         undo.enter_context(torch._C._ExcludeDispatchKeyGuard(views))
         undo.callback(setattr, torch.compiler, "is_compiling", before)

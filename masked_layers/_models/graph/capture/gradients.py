@@ -6,10 +6,12 @@ it, and what its backward then calls is recorded like any other call.
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ...._core import tracing
 from ...._core.runtime import pytree
@@ -37,6 +39,20 @@ def _between(steps: Sequence[Step], inputs: set[Slot], outputs: set[Slot]) -> li
             needed.update(step.operands())
             found.append(step)
     return found[::-1]
+
+
+class _Linear(torch.autograd.Function):
+    """torch's own derivative flattens the leading axes, which would move padded samples."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, result: Callable[[], Tensor]) -> Tensor:
+        ctx.weight = weight
+        return result()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        with tracing.below_autograd():
+            return F.linear(grad, ctx.weight.t()), None, None
 
 
 def gradient(
@@ -70,7 +86,13 @@ def gradient(
         again = {slot: tensor_of(slot).requires_grad_() for slot in starts}
         for step in steps:
             args, kwargs = tracing.unbound(step.op, map_arguments(argument, step.arguments))
-            again.update(zip(step.results, leaves([step.op(*args, **kwargs)]), strict=False))
+            if tracing.name_of(step.op) == "linear" and again.keys().isdisjoint(
+                step.operands()[1:]
+            ):
+                made = _Linear.apply(*args[:2], partial(tensor_of, *step.results))
+            else:
+                made = step.op(*args, **kwargs)
+            again.update(zip(step.results, leaves([made]), strict=False))
         found = torch.autograd.grad(
             [argument(slot) for slot in ends],
             [again[slot] for slot in starts],

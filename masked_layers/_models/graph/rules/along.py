@@ -95,7 +95,8 @@ def _along(call: Call, x: Value, *_: Any) -> list[Value]:
     else:
         y = call.run(data, **{name: dim})
     is_tame = x.is_tame and call.name in (_ADDING if is_across else _SMOOTH)
-    results = call.give(y, is_batched=x.is_batched, is_tame=is_tame)
+    padding = 0 if call.name == "sum" and x.padding == 0 else None
+    results = call.give(y, is_batched=x.is_batched, is_tame=is_tame, padding=padding)
     if x.rank:
         return results
     return [
