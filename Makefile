@@ -39,7 +39,7 @@ gpu-check:
 		-k "triton or reference" $(ON_ANY_DEVICE) || status=1; \
 	timeout 180 $(PYTHON) -m benchmarks --device cuda --triton --parts table --seconds 0.03 || status=1; \
 	timeout 420 $(PYTHON) -m pytest -q -n 4 --full --device cuda tests/models/test_models_on_a_device.py || status=1; \
-	timeout 420 $(PYTHON) -m benchmarks --device cuda --parts skipping compiled --only "16,128|clips" \
+	timeout 420 $(PYTHON) -m benchmarks --device cuda --parts skipping shipped --only "16,128|clips|capture" \
 		--seconds 0.1 || status=1; \
 	exit $$status
 

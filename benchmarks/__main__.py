@@ -212,19 +212,21 @@ def structures(options: argparse.Namespace) -> None:
     _print_rows(rows)
 
 
-def compiled(options: argparse.Namespace) -> None:
+def shipped(options: argparse.Namespace) -> None:
     """Compiling takes minutes, and is not timed."""
-    from .whole_models import compiled as family
+    from .shipped import all_races, batch
 
-    print("Here a ratio is the eager stock model's time over that column's.")
-    peers = ("stock", "ours", "stock, compiled", "ours, compiled")
-    _print_rows(
-        [
-            _against_stock(name, {n: jobs[n] for n in peers}, options)
-            for name, jobs in family(options.device, False)
-            if re.search(options.only, name)
-        ]
-    )
+    print("At [16,128], a ratio is the stock model's time over ours, under the same runtime.")
+    rows, device = [], options.device
+    for name, prepare in all_races(device):
+        if re.search(options.only, name):
+            jobs, row = prepare(), {"Work": name}
+            for label, is_full in ("half padded", False), ("full", True):
+                times = race(jobs(*batch(device, is_full)), device, 10 * options.seconds)
+                row.setdefault("stock, ms", f"{times['stock'] * 1e3:.4g}")
+                row[label] = f"{times['stock'] / times['ours']:.2f}"
+            rows.append(row)
+    _print_rows(rows)
 
 
 def traffic(options: argparse.Namespace) -> None:
@@ -254,7 +256,7 @@ PARTS = {
         skipping,
         pretrained,
         structures,
-        compiled,
+        shipped,
         table,
         calls,
         sweep,

@@ -57,9 +57,7 @@ def _by_hand(run: Callable[[slice, int], Tensor], lengths: list[int]) -> dict[st
     return {"loop": in_groups(1), "four groups": in_groups(-(-len(lengths) // 4))}
 
 
-def _with_a_mask(
-    name: str, stock: nn.Module, x: Tensor, lengths: list[int], compiles: bool = False
-) -> Iterator[Race]:
+def _with_a_mask(name: str, stock: nn.Module, x: Tensor, lengths: list[int]) -> Iterator[Race]:
     stock, mask = stock.to(x.device).eval(), ml.lengths_to_mask(lengths).long().to(x.device)
     tracked = _sharing(stock, mask="attention_mask")
     batched = ml.masked_vmap(stock, {"attention_mask": {stock.main_input_name: 1}}, fullgraph=True)
@@ -74,29 +72,24 @@ def _with_a_mask(
         "stock": lambda: [stock(x, attention_mask=mask)[0]],
         **_by_hand(part, lengths),
     }
-    if compiles:
-        theirs, ours = torch.compile(stock), torch.compile(batched)
-        forwards["stock, compiled"] = lambda: [theirs(x, attention_mask=mask)[0]]
-        forwards["ours, compiled"] = lambda: [ours(x, attention_mask=mask)[0][0]]
     yield from races(name, forwards, list(stock.parameters()))
 
 
-def _text(
-    device: torch.device, is_full: bool, shape: tuple[int, int] = (16, 128), compiles: bool = False
-) -> Iterator[Race]:
-    ids = torch.randint(1, 999, shape, device=device)
-    # A sample of length 1 would get a second graph, and such a batch is not compiled.
-    lengths = _lengths(*shape[::-1], is_full, 1 + compiles)
+def text_models() -> Iterator[tuple[str, nn.Module]]:
     bert = transformers.BertConfig(**_SIZES, intermediate_size=1536, vocab_size=999)
     llama = transformers.LlamaConfig(
         **_SIZES, intermediate_size=1024, vocab_size=999, use_cache=False
     )
     for name, config in ("BERT", bert), ("Llama", llama):
-        model, name = (
-            transformers.AutoModel.from_config(config),
-            f"{name}, `[{shape[0]},{shape[1]}]`",
-        )
-        yield from _with_a_mask(name, model, ids, lengths, compiles)
+        yield name, transformers.AutoModel.from_config(config)
+
+
+def _text(
+    device: torch.device, is_full: bool, shape: tuple[int, int] = (16, 128)
+) -> Iterator[Race]:
+    ids, lengths = torch.randint(1, 999, shape, device=device), _lengths(*shape[::-1], is_full)
+    for name, model in text_models():
+        yield from _with_a_mask(f"{name}, `[{shape[0]},{shape[1]}]`", model, ids, lengths)
 
 
 def _tiny(device: torch.device, is_full: bool) -> Iterator[Race]:
@@ -104,12 +97,7 @@ def _tiny(device: torch.device, is_full: bool) -> Iterator[Race]:
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
     model = transformers.BertModel(transformers.BertConfig(**_SIZES | sizes, vocab_size=999))
     ids = torch.randint(1, 999, (4, 16), device=device)
-    for shortest in (4, 1):  # transformers branches on a length of 1, which makes a second graph
-        name, lengths = (
-            f"BERT of width 32, lengths {shortest} to 16",
-            _lengths(16, 4, is_full, shortest),
-        )
-        yield next(_with_a_mask(name, model, ids, lengths))
+    yield next(_with_a_mask("BERT of width 32, `[4,16]`", model, ids, _lengths(16, 4, is_full)))
 
 
 def _speech(device: torch.device, is_full: bool) -> Iterator[Race]:
@@ -192,7 +180,6 @@ def _attention(device: torch.device, is_full: bool) -> Iterator[Race]:
     yield from races("`masked_attention`, `[16,4,600,64]`", forwards, inputs)
 
 
-compiled = partial(_text, compiles=True)
 FAMILIES = (
     _text,
     partial(_text, shape=(4, 16)),

@@ -44,6 +44,7 @@ pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequenc
 load_own_state = nn.Module._load_from_state_dict
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 
+_COMPILER_TAKES_SIZES = torch.__version__ >= "2.13"  # the oldest on which that was tested
 _COMPILER_KNOWS_CERTAINTY = torch.__version__ >= "2.8"  # it can trace statically_known_true
 
 
@@ -137,6 +138,17 @@ def at_trace_time(function: Callable[..., Any]) -> Any:
     """As `torch.compiler.assume_constant_result`, which takes a second to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def may_take_sizes_from_values() -> bool:
+    """torch.func cannot, and an older compiler only if it is told to."""
+    return _COMPILER_TAKES_SIZES and not _is_transformed()
+
+
+def with_any_size(x: Tensor) -> Tensor:
+    """So that the compiler does not first try a graph for the present size of its first axis."""
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    return x
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -42,7 +43,7 @@ class Algebra(Protocol):
 
     def spell(self, value: Any) -> str: ...
 
-    def hash_of(self, value: Any) -> int: ...
+    def may_hash(self, frame: FrameType) -> bool: ...
 
 
 class SymbolNode:
@@ -96,10 +97,11 @@ class SymbolNode:
 
     def is_nested_int(self) -> bool:
         """Only such a `SymInt` can be hashed, so that a dict may be keyed on a shape."""
-        return sys._getframe(1).f_code is torch.SymInt.__hash__.__code__
+        is_hashed = sys._getframe(1).f_code is torch.SymInt.__hash__.__code__
+        return is_hashed and self.algebra.may_hash(sys._getframe(2))
 
     def nested_int(self) -> int:
-        return self.value if self._is_plain else self.algebra.hash_of(self.value)
+        return hash(self.value)
 
     def has_hint(self) -> bool:
         return True

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from .graph.cache import Graphs
 
 _log = logging.getLogger("masked_layers")
+
+
+class Compilable(NamedTuple):
+    """In place of a result: the work that is left, which the compiler may take."""
+
+    run: Callable[[], Any]
 
 
 class Entry:
@@ -59,13 +65,15 @@ class Entry:
         values = {name: value for name, value in given.items() if name not in self._left_out}
         return call_with(self._forward, values, positional)
 
-    def run(self, given: Mapping[str, Any], positional: int) -> Any:
+    def run(self, given: Mapping[str, Any], positional: int, is_compiled: bool = False) -> Any:
         held = self.hold(given, positional)
         if held is None:
             return self._run_uncovered(given, positional)
-        return self.run_held(held, functools.partial(self.without_masking, given, positional))
+        return self.run_held(
+            held, functools.partial(self.without_masking, given, positional), is_compiled
+        )
 
-    def run_held(self, held: Held, as_it_is: Callable[[], Any]) -> Any:
+    def run_held(self, held: Held, as_it_is: Callable[[], Any], is_compiled: bool = False) -> Any:
         samples = held.samples
         if ranks.is_distributed() and self._shards_what_runs_alone():
             raise RuntimeError(ranks.NO_LOOP)
@@ -75,9 +83,14 @@ class Entry:
             held.note_a_cache()
         result, prefers_graphs = None, self._settings.skip_padding
         while result is None:  # a route that has been undone is not chosen again
-            choice = choose(self._forward, samples, lambda: self._graphs, held, prefers_graphs)
+            choice = choose(
+                self._forward, samples, lambda: self._graphs, held, prefers_graphs, is_compiled
+            )
             is_plain = choice.route == "plain" or not samples.count
-            result = (as_it_is(),) if is_plain else self._run_by(choice, held)
+            if is_plain:
+                result = (Compilable(as_it_is) if is_compiled else as_it_is(),)
+            else:
+                result = self._run_by(choice, held, is_compiled)
         self._report(choice._replace(route=choice.route or "eager"), held)
         if choice.route == "eager":  # a check has passed, but a larger batch may fail it
             self._settings.unsure_in |= dict.fromkeys(held.doubted)
@@ -93,10 +106,12 @@ class Entry:
         samples, skipped = (held.samples, held.skipped) if held else (None, 0.0)
         self._settings.explain = explainer(choice, samples, vars(self).get("_graphs"), skipped)
 
-    def _run_by(self, choice: Choice, held: Held) -> tuple[Any] | None:
+    def _run_by(self, choice: Choice, held: Held, is_compiled: bool) -> tuple[Any] | None:
         if choice.route == "graph" and choice.plan is not None:
-            from .graph.results import run_as_the_model
+            from .graph.results import prepare_as_the_model, run_as_the_model
 
+            if is_compiled and (run := prepare_as_the_model(held.samples, choice.plan)):
+                return (Compilable(run),)
             return (run_as_the_model(self._forward, held.samples, choice.plan),)
         if choice.route == "eager":
             return held.run_eager()

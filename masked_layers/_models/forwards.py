@@ -13,7 +13,7 @@ from .._core import runtime
 from .eager.apart import Apart
 from .eager.layout import UnsureError
 from .eager.tracker import current, watched_by
-from .entry import Entry
+from .entry import Compilable, Entry
 from .shared import as_the_model, loop
 from .shared.containers import opened
 from .shared.declaration import Declaration, MaskMeans
@@ -142,11 +142,14 @@ class MaskedForward:
             if self.is_inner or not may_have_a_mask:
                 return self.stock()(*args, **kwargs)
             if torch.compiler.is_dynamo_compiling():
-                _tell_uncompiled(self)
+                result = self._call_with_mask(args, kwargs, is_compiled=True)
+                return result.run() if isinstance(result, Compilable) else result
         return self._call_with_mask(args, kwargs)
 
     @runtime.uncompiled
-    def _call_with_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_with_mask(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool = False
+    ) -> Any:
         entry, settings, outer = self._entry, self.settings, current()
         if self.is_inner and (outer is not None or any(own is settings for own in _thread.entered)):
             return self.stock()(*args, **kwargs)
@@ -169,7 +172,9 @@ class MaskedForward:
             else:
                 check_eager(self.model, found[0])
                 with watched_by(None):
-                    result = entry.run(given, positional)
+                    result = entry.run(given, positional, is_compiled)
+                if is_compiled and not isinstance(result, Compilable):
+                    self._tell_uncompiled()
         finally:
             if is_in_charge:
                 _thread.entered.pop()
@@ -187,6 +192,14 @@ class MaskedForward:
         )
         return mask.ndim == 2 and is_covered and any(len(mask) in x.shape[:2] for x in inputs)
 
+    def _tell_uncompiled(self) -> None:
+        self.settings.tell(
+            "compiled",
+            f"torch.compile leaves {type(self.model).__name__} in eager mode, since this batch is "
+            "not in one graph. That needs skip_padding=True or masked_vmap, and explain_masking "
+            "gives the cause.",
+        )
+
     def _tell_unmasked(self, given: dict[str, Any]) -> None:
         first = next((x for x in tensors_in(given) if x.ndim > 1), None)
         if first is not None and runtime.is_eager() and len(first) > 1:
@@ -196,16 +209,6 @@ class MaskedForward:
                 f"with the arguments {list(given)}, but has never been given {self.name}. Check "
                 "that name, and that your tokenizer or processor returns the mask.",
             )
-
-
-@runtime.uncompiled
-def _tell_uncompiled(forward: MaskedForward) -> None:
-    """To compile a model on padded batches, use masked_vmap."""
-    forward.settings.tell(
-        "compiled",
-        f"torch.compile leaves {type(forward.model).__name__} in eager mode while mask_model "
-        "follows its mask. To compile a model on padded batches, use masked_vmap.",
-    )
 
 
 def check_eager(model: nn.Module, mask: Any) -> None:

@@ -54,7 +54,7 @@ def check(batched, model, samples=None, side="right"):
 
 
 def by_values(x):
-    return x.cumsum(1) if x.sum() > 0 else -x
+    return x.cumsum(1) if x.sum().item() > 0 else -x
 
 
 @pytest.mark.parametrize("side", ["right", "left", "both"])
@@ -141,11 +141,18 @@ def straight_through(x):
     return y.sin()
 
 
+def by_a_table(x):
+    table = {9: 2}
+    table[1000] = 3
+    return x * table.get(x.shape[1], 1)
+
+
 LOOPED = {
     "reads the values": by_values,
     "only where mask_length == 9": lambda x: sum(x[:, t] * t for t in range(x.shape[1])),
     "depends on the values": lambda x: x.detach()[0].unique(dim=0)[None],
-    "in a table": lambda x: x * {9: 2, 1000: 3}.get(x.shape[1], 1),
+    "in a table": by_a_table,
+    "unhashable": lambda x: x * {9: 2, 1000: 3}.get(x.shape[1], 1),
     "autograd function": lambda x: Reversed.apply(x).sin(),
     "registers a hook": hooked,
     "writes under no_grad": straight_through,

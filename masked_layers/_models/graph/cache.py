@@ -2,10 +2,12 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..._core import runtime, tracing
 from ..shared.habits import has_batch_statistics
@@ -48,12 +50,23 @@ class Part(NamedTuple):
     variant: Variant
     rows: list[int]
 
-    def widths(self, samples: Samples) -> list[int]:
-        return [max(own) for own in zip(*[samples.lengths[row] for row in self.rows], strict=True)]
+    def lengths(self, samples: Samples) -> list[Lengths]:
+        return [samples.lengths[row] for row in self.rows]
+
+    def prepare(
+        self, samples: Samples, is_compiled: bool = False
+    ) -> tuple[Callable[[list[Tensor]], Ran], list[Tensor]]:
+        """A function, and the tensors that it takes."""
+        each = self.lengths(samples)
+        widths = list(map(max, zip(*each, strict=True)))
+        tensors = samples.stacked(self.rows, widths)
+        if is_compiled:  # or it would compile anew for each layout
+            tensors = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
+        return self.graph.prepare(each, widths, self.variant), tensors
 
     def run(self, samples: Samples) -> Ran:
-        each, widths = [samples.lengths[row] for row in self.rows], self.widths(samples)
-        return self.graph.prepare(each, widths, self.variant)(samples.stacked(self.rows, widths))
+        run, tensors = self.prepare(samples)
+        return run(tensors)
 
 
 class Plan(NamedTuple):
@@ -154,7 +167,8 @@ class Graphs:
             if graph.pinned is not None and not known.graphs and min(lengths) > 1:
                 reason = f"its graph would hold only where {graph.pinned}"
                 raise RefusalError(reason, graph.trace.guards[graph.pinned])
-            known.graphs.append(graph)
+            if not any(old.absorbs(graph) for old in known.graphs):
+                known.graphs.append(graph)
             _log.info("captured a graph at the lengths %s, after %s", list(lengths), self.cause)
         except RefusalError as refusal:
             known.refusals.append(RefusalError(refusal.reason, refusal.line))
@@ -187,7 +201,7 @@ class Graphs:
         is_varied = len(rows) > 1 and (
             part.variant.is_full or len({samples.lengths[r] for r in rows}) > 1
         )
-        for variant in (part.variant, Variant()):
+        for variant in (part.variant, part.variant._replace(uses_varlen=False), Variant()):
             if variant not in graph.faults and (variant, is_varied) not in graph.passed:
                 if not runtime.is_eager():
                     return RefusalError("no graph can be checked under torch.func or a tracer")
@@ -242,6 +256,16 @@ class Graphs:
             return Plan([], samples.alive(), restless, self._known[0].reach, {})
         rows, parts, looped = samples.alive(), list[Part](), list[int]()
         refusal, tried, results = None, 0, {}
+        if any(
+            samples.lengths[row] == (1,) for row in rows
+        ):  # the first graph may come to serve it
+            for row in (order := samples.by_size(rows))[0], order[-1]:
+                lengths = samples.lengths[row]
+                if not (
+                    any(own.serves(lengths) for own in known.graphs)
+                    or self._why_not(known, lengths)
+                ):
+                    self._capture(model, known, samples, [row])
         while rows:
             for graph in known.graphs[tried:]:
                 served = [row for row in rows if graph.serves(samples.lengths[row])]

@@ -37,9 +37,8 @@ def fault_of(
     def route(own: Samples) -> dict[int, Parts]:
         more, every = 0 if variant.is_full else MORE, range(own.count)
         widths = [max(extent.lengths) + more for extent in own.extents]
-        results = graph.apart(
-            graph.prepare(own.lengths, widths, variant)(own.stacked(every, widths))
-        )
+        ran = graph.prepare(own.lengths, widths, variant)(own.stacked(every, widths))
+        results = graph.apart(ran, own.lengths)
         return {row: outputs.tensors for row, outputs in enumerate(results)}
 
     chosen = witnesses(samples, rows, FOR_STATISTICS if graph.mixes_samples else 2)

@@ -14,10 +14,12 @@ from ..shared.with_masks import Form, Outputs
 from . import sizes
 from .losses import BatchLosses
 from .lowering import Lowering, Variant
+from .packing import packed, varlen
 from .packing.estimate import Estimate
 from .packing.lowering import PackedLowering
 from .registry import BY_SAMPLE
 from .rules.norms import mixes_samples
+from .shortcuts import absorb
 from .sizes import Expr
 from .trace import RefusalError, Trace
 
@@ -27,7 +29,13 @@ class Ran(NamedTuple):
 
     outputs: list[Tensor]
     masks: list[Tensor]
-    each: Sequence[Lengths]  # the lengths of each, and then the numbers that were read from it
+    numbers: list[Tensor]  # that were read, each `[N]`
+
+    def sizes(self, each: Sequence[Lengths]) -> Sequence[Lengths]:
+        """Each sample's lengths, and then its numbers."""
+        if not self.numbers:
+            return each
+        return [(*a, *b) for a, b in zip(each, torch.stack(self.numbers, 1).tolist(), strict=True)]
 
 
 _MOST_REMEMBERED = 4096
@@ -54,6 +62,7 @@ class Graph:
         self.serves = functools.lru_cache(_MOST_REMEMBERED)(self._serves)
         self.shapes = functools.lru_cache(_MOST_REMEMBERED)(self._shapes)
         self.variant = functools.lru_cache(64)(self._variant)
+        self._packed_sizes: dict[Variant, Collection[tuple[Expr, ...]]] = {}
         self.program = functools.cache(self._program)
         self.pinned = self._pinned()
         # For each output, its padded axes and the extent whose length each has, if it has one.
@@ -73,14 +82,23 @@ class Graph:
         has_other_sizes = not all(read.is_truth for read in self.trace.reads.values())
         if each.count(widths) == len(each) and not has_other_sizes:
             return Variant(is_full=True)
-        return Variant(packs=self._estimate.cheapest(each, widths))
+        packs = self._estimate.cheapest(each, widths)
+        if packs and any(map(varlen.takes, self.trace.steps)):
+            return Variant(packs="rows", uses_varlen=True)
+        return Variant(packs=packs)
+
+    def pays_to_pack_when_traced(self) -> bool:
+        return self._estimate.pays_when_traced()
 
     def variant_for(self, samples: Samples, rows: Sequence[int], is_compiled: bool) -> Variant:
         each = tuple([samples.lengths[row] for row in rows])
         variant = self.variant(each, tuple(map(max, zip(*each, strict=True))))
-        # Packed rows would be compiled anew for all new lengths. On the CPU they gain more.
-        is_packed = variant.packs and samples.device.type == "cpu"
-        return Variant() if is_compiled and not is_packed else variant
+        if not is_compiled or self.loops or self.trace.reads:
+            return variant
+        if not self.pays_to_pack_when_traced():
+            # A call for each sample would be compiled anew for all lengths, and gains more here.
+            return variant if variant.packs and samples.device.type == "cpu" else Variant()
+        return Variant(packs="rows", is_compiled=True) if variant.packs else Variant()
 
     def share_skipped(self, each: Sequence[Lengths], widths: Lengths, variant: Variant) -> float:
         """Of the arithmetic for these samples at these widths."""
@@ -95,7 +113,31 @@ class Graph:
         return [[sizes.evaluate(size, given) for size in own.shape] for own in self.trace.outputs]
 
     def _program(self, variant: Variant) -> Callable[..., Any]:
-        return (PackedLowering if variant.packs else Lowering)(self.trace, variant).program()
+        lowering = (PackedLowering if variant.packs else Lowering)(self.trace, variant)
+        self._packed_sizes[variant] = lowering.batch.packed_sizes
+        return lowering.program()
+
+    def _packings(
+        self, variant: Variant, each: Sequence[Lengths], widths: Sequence[int]
+    ) -> list[Any]:
+        """For a compiled program."""
+        found, device = [], self.trace.inputs[0].device
+        for axes in self._packed_sizes[variant]:
+            counts = [
+                [sizes.evaluate(size, self.trace.given(own)) for own in each] for size in axes
+            ]
+            largest = [
+                sizes.evaluate(sizes.largest(size), self.trace.given(tuple(widths)))
+                for size in axes
+            ]
+            found.append(packed.for_a_compiler(counts, largest, device))
+        return found
+
+    def absorbs(self, other: "Graph") -> bool:
+        """Whether this now also serves the length 1 that the other was captured for."""
+        is_absorbed = self.form.is_like(other.form) and absorb(self.trace, other.trace)
+        self.serves.cache_clear()
+        return is_absorbed
 
     def statistics(self) -> list[Tensor]:
         """The buffers that a run moves."""
@@ -141,32 +183,27 @@ class Graph:
     ) -> Callable[[list[Tensor]], Ran]:
         """A function of the samples' tensors. It may raise an `UnservedError`."""
         program = self.program(variant)
-        count = len(each)
+        count, packings = len(each), self._packings(variant, each, widths)
         on_host = torch.tensor(list(zip(*each, strict=True)), dtype=torch.int64, device="cpu")
 
         def run(tensors: list[Tensor]) -> Ran:
             lengths = send(on_host, tensors[0].device)
             with without_autocast(tensors[0]):  # the graph has its casts
                 ys, masks, numbers, *_ = program(
-                    self.held, tensors, lengths, widths, count, None, on_host
+                    self.held, tensors, lengths, widths, count, None, on_host, packings
                 )
-            rows = torch.stack([*on_host, *numbers], 1).tolist() if numbers else each
-            return Ran(
-                _apart_in_memory(ys, tensors), list(masks), [*map(tuple, rows)] if numbers else each
-            )
+            return Ran(_apart_in_memory(ys, tensors), list(masks), numbers)
 
         return run
 
-    def pooled(self, ran: Ran) -> list[Tensor]:
-        return (
-            list(ran.outputs)
-            if self._losses is None
-            else self._losses.applied(ran.outputs, ran.each)
-        )
+    def pooled(self, ran: Ran, each: Sequence[Lengths]) -> list[Tensor]:
+        if self._losses is None:
+            return list(ran.outputs)
+        return self._losses.applied(ran.outputs, ran.sizes(each))
 
-    def apart(self, ran: Ran) -> list[Outputs]:
+    def apart(self, ran: Ran, each: Sequence[Lengths]) -> list[Outputs]:
         """What the model would return for each sample."""
-        ys, each = self.pooled(ran), ran.each
+        ys = self.pooled(ran, each)
         columns = [
             [y] * len(each)
             if n in self.losses
@@ -174,7 +211,7 @@ class Graph:
             for n, (y, slot) in enumerate(zip(ys, self.trace.outputs, strict=False))
         ]
         results = []
-        for row, lengths in enumerate(each):
+        for row, lengths in enumerate(ran.sizes(each)):
             boxes = [tuple(map(slice, shape)) for shape in self.shapes(lengths)]
             parts = [column[row][box] for column, box in zip(columns, boxes, strict=False)]
             results.append(Outputs(parts, self.form))

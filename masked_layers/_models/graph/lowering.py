@@ -19,6 +19,8 @@ class Variant(NamedTuple):
     is_full: bool = False  # whether no sample has padding
     is_portable: bool = False  # whether no call may read a value, or branch on a size
     packs: str | None = None  # "rows", or "samples" to run the other steps on each sample too
+    is_compiled: bool = False  # whether its packed rows must suit a compiler
+    uses_varlen: bool = False  # whether attention takes packed rows as they are
 
 
 def _by_vmap(op: tracing.Operator, arguments: dict[str, Any], axes: dict[str, Any]) -> Any:
@@ -47,12 +49,14 @@ def _on_fixed_sizes(call: Call, *_: Any) -> list[Value]:
 class Lowering:
     def __init__(self, trace: Trace, variant: Variant) -> None:
         self.trace, self.values = trace, dict[Slot, Value]()
-        self.batch = batch = Batch(Program(), variant.is_full, variant.is_portable)
+        self.batch = batch = Batch(
+            Program(), variant.is_full, variant.is_portable, variant.is_compiled
+        )
         held, inputs, lengths, widths = map(
             batch.program.argument, ("held", "inputs", "lengths", "widths")
         )
         batch.count, served = map(batch.program.argument, ("count", "served"))
-        on_host = batch.program.argument("lengths_on_host")
+        on_host, batch.packings = map(batch.program.argument, ("lengths_on_host", "packings"))
         batch.served, batch.device = served if variant.is_portable else None, inputs[0].device
         batch.home = trace.inputs[0].device
         for number, symbol in enumerate(trace.lengths):
@@ -91,7 +95,8 @@ class Lowering:
     def output(self, x: Value) -> tuple[Data, Data]:
         """With zeros in the padding, and without the first axis of a batch of one."""
         batch = self.batch
-        y, mask = x.filled(0).batched(), batch.mask(x.shape)
+        # A portable graph is filled once it has been moved back.
+        y, mask = (x if batch.is_portable else x.filled(0)).batched(), batch.mask(x.shape)
         if mask is None:
             sizes = [batch.width(size) if isinstance(size, Expr) else 1 for size in x.shape]
             mask = batch.program.draw(

@@ -16,6 +16,11 @@ from .capture.recording import outputs_at, run_one
 from .graph import Graph, Ran
 
 
+def _suits_the_compiler(part: Part) -> bool:
+    graph, variant, _ = part
+    return not (graph.loops or graph.trace.reads) and (variant.is_compiled or not variant.packs)
+
+
 def _ran(samples: Samples, plan: Plan, part: Part) -> Ran:
     return plan.ran.get(part.graph) or part.run(samples)
 
@@ -27,7 +32,8 @@ def _is_whole(plan: Plan, samples: Samples) -> bool:
 def _each(model: Any, samples: Samples, plan: Plan) -> dict[int, Outputs]:
     results: dict[int, Outputs] = {}
     for part in plan.parts:
-        results.update(zip(part.rows, part.graph.apart(_ran(samples, plan, part)), strict=True))
+        found = part.graph.apart(_ran(samples, plan, part), part.lengths(samples))
+        results.update(zip(part.rows, found, strict=True))
 
     def run(row: int) -> Outputs:
         return run_one(model, samples, samples.cut(row), samples.lengths[row])
@@ -51,7 +57,7 @@ def _joined_with_masks(model: Any, samples: Samples, plan: Plan) -> tuple[Any, A
 
 
 def _placed_with_masks(graph: Graph, samples: Samples, ran: Ran) -> tuple[Any, Any]:
-    ys, masks, each = ran
+    ys, masks, each = ran.outputs, ran.masks, ran.sizes(samples.lengths)
     for number, axes in enumerate(graph.axes):
         for axis, own, extent in axes:
             if extent is None:
@@ -72,15 +78,24 @@ def prepare_with_masks(
     """For masked_vmap. The compiler sees what the returned function does, and not this."""
     if not _is_whole(plan, samples) or plan.parts[0].graph.pinned is not None:
         return functools.partial(_call_uncompiled, lambda: _joined_with_masks(model, samples, plan))
-    graph, variant, rows = plan.parts[0]
+    graph = plan.parts[0].graph
     if graph in plan.ran:
         return functools.partial(_placed_uncompiled, graph, samples, plan.ran[graph])
-    if is_compiled and (variant.packs or graph.loops):
+    if is_compiled and not _suits_the_compiler(plan.parts[0]):
         return functools.partial(_call_uncompiled, prepare_with_masks(model, samples, plan, False))
-    widths = [max(extent.lengths) for extent in samples.extents]
-    run, tensors = graph.prepare(samples.lengths, widths, variant), samples.stacked(rows, widths)
+    run, tensors = plan.parts[0].prepare(samples, is_compiled)
     finish = _placed_uncompiled if is_compiled else _placed_with_masks
     return lambda: finish(graph, samples, run(tensors))
+
+
+def prepare_as_the_model(samples: Samples, plan: Plan) -> Callable[[], Any] | None:
+    """For the compiler, which sees what the returned function does. None if it could not."""
+    part, *others = plan.parts
+    if others or not _suits_the_compiler(part):
+        return None
+    run, tensors = part.prepare(samples, is_compiled=True)
+    finish = runtime.uncompiled(lambda ran: _one_as_the_model(samples, part, ran))
+    return lambda: finish(run(tensors))
 
 
 def run_as_the_model(model: Any, samples: Samples, plan: Plan) -> Any:
@@ -103,8 +118,8 @@ def run_as_the_model(model: Any, samples: Samples, plan: Plan) -> Any:
 
 
 def _one_as_the_model(samples: Samples, part: Part, ran: Ran) -> Any:
-    graph, rows, each = part.graph, part.rows, ran.each
-    ys = graph.pooled(ran)
+    graph, rows, each = part.graph, part.rows, ran.sizes(part.lengths(samples))
+    ys = graph.pooled(ran, part.lengths(samples))
     is_moved = any(extent.starts for extent in samples.extents)
     for number, (y, slot, axis) in enumerate(
         zip(ys, graph.trace.outputs, graph.batch_axes, strict=False)

@@ -49,6 +49,9 @@ class Slot:
     def ragged(self) -> list[int]:
         return [axis for axis, size in enumerate(self.shape) if isinstance(size, Expr)]
 
+    def ragged_sizes(self) -> list[Expr]:
+        return [size for size in self.shape if isinstance(size, Expr)]
+
     def is_fixed(self) -> bool:
         """Whether it is the same for every sample."""
         return self.source <= Source.MODEL

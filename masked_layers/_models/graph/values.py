@@ -26,8 +26,13 @@ def is_moderate(number: Any) -> bool:
 class Batch:
     """The lengths of the batch, and what follows from them alone."""
 
-    def __init__(self, program: Program, is_full: bool, is_portable: bool) -> None:
+    def __init__(
+        self, program: Program, is_full: bool, is_portable: bool, is_compiled: bool
+    ) -> None:
         self.program, self.is_full, self.is_portable = program, is_full, is_portable
+        self.is_traced = is_portable or is_compiled  # so that no code may depend on the lengths
+        self.packings: Data = None  # that a compiled program is given
+        self.packed_sizes: dict[tuple[Expr, ...], int] = {}  # and their numbers, by their axes
         self.lengths: dict[Expr, Data] = {}  # [N]
         self.host_lengths: dict[Expr, Data] = {}
         self.widths: dict[Expr, Data] = {}
@@ -97,6 +102,8 @@ class Value:
     A gradient is 0 in the padding. `is_tame` says that the values there are finite and moderate,
     so that a product of the two is 0 as well.
     """
+
+    repeats_itself = False  # whether the padding holds copies of the sample's own entries
 
     def __init__(
         self,

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ..._core.transfers import send
 from .extents import Extent
-from .sliding.spans import positions, take
 
 
 def kept(x: Tensor, mask: Tensor) -> Tensor:
@@ -13,11 +12,18 @@ def kept(x: Tensor, mask: Tensor) -> Tensor:
     return x & mask if x.dtype == torch.bool else x.where(mask, x.new_zeros(()))
 
 
+def moved(x: Tensor, axis: int, offsets: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Position `i` of each sample gets what lay at `i` plus its offset. Also where anything lay."""
+    places, size = torch.arange(width, device=x.device) + offsets[:, None], x.shape[axis]
+    is_inside = (places >= 0) & (places < size)
+    rows = places * is_inside + torch.arange(x.shape[0], device=x.device)[:, None] * size
+    y = x.movedim(axis, 1).flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    return y.movedim(1, axis), is_inside.reshape(*rows.shape, *[1] * (x.ndim - 2)).movedim(1, axis)
+
+
 def shifted(x: Tensor, axis: int, offsets: Tensor, width: int) -> Tensor:
-    """Position `i` of each sample gets what lay at `i` plus its offset, or else 0."""
-    places = positions(width, axis, x) + offsets.reshape(-1, *[1] * (x.ndim - 1))
-    is_inside = (places >= 0) & (places < x.shape[axis])
-    return kept(take(x, axis, places * is_inside), is_inside)
+    """As `moved`, with zeros where nothing lay."""
+    return kept(*moved(x, axis, offsets, width))
 
 
 def placed(x: Tensor, axis: int, extent: Extent) -> Tensor:

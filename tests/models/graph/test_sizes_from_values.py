@@ -187,7 +187,7 @@ def test_forces_over_a_neighbour_list():
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
 @pytest.mark.parametrize("name", ["durations", "neighbours"])
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_size_from_values_compiles_and_exports(name):
     run, (x, mask) = CASES[name], pad([x.detach() for x in sequences()], [1])
     with torch.no_grad():

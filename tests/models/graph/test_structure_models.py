@@ -164,7 +164,7 @@ class Pairs(nn.Module):
         self.layer, self.reads_values = nn.Linear(4, 4).double(), reads_values
 
     def forward(self, single, pair, mask):
-        count = int(mask.sum()) if self.reads_values else mask.sum()
+        count = float(mask.double().sum()) if self.reads_values else mask.sum()
         y = (self.layer(pair) * mask[:, None, :, None]).sum(2) / count + single.cumsum(1)
         return y, pair + y[:, None], y.sum(1)
 

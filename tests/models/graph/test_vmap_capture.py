@@ -2,18 +2,21 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 import masked_layers as ml
+from masked_layers._models.graph.packing.estimate import Estimate
 
 from ...architectures import ARCHITECTURES
-from ...one_by_one import assert_matches, packing, pad
+from ...one_by_one import assert_matches, pad
 from ...programs import IDIOMS, model_of
 
 X = {"mask": {"x": 1}}
@@ -101,21 +104,113 @@ def test_it_compiles_whole_and_once_and_trains(rnn):
     assert len(graphs) == 1
 
 
-def test_compiling_the_batched_model_itself_compiles_its_graph():
-    model, calls = nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)), []
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Linear(4, 256), nn.Linear(256, 4)
+
+    def forward(self, x):
+        y = self.narrow(self.wide(x).tanh()) + torch.arange(x.shape[1])[:, None]
+        return {"states": F.scaled_dot_product_attention(y, y, y), "pooled": y.mean(1)}
+
+
+def rows_in_products(seen):
+    """A back end that notes how many rows each of the wide products gets."""
 
     def backend(module, inputs):
-        calls.extend(str(node.target) for node in module.graph.nodes)
-        return module
+        class Counting(torch.fx.Interpreter):
+            def call_function(self, target, args, kwargs):
+                y = super().call_function(target, args, kwargs)
+                if "linear" in str(target) and y.shape[-1] == 256:
+                    seen.append(y.numel() // 256)
+                return y
 
-    compiled = torch.compile(ml.masked_vmap(model, {"mask": {"input": 1}}), backend=backend)
-    with packing("rows"):
-        check(compiled, model, [torch.randn(1, n, 4) for n in (5, 4)])
-    assert not calls
-    check(compiled, model, [torch.randn(1, n, 4) for n in (5, 3)])
-    assert any("softmax" in call for call in calls)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        check(compiled, model, [torch.randn(1, n, 4) for n in (2, 5)])
+        return Counting(module).run
+
+    torch.compiler.reset()
+    return backend
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize("front", ["masked_vmap", "mask_model", "capture"])
+@pytest.mark.every_case
+def test_compiled_code_skips_the_padding_in_one_graph(front):
+    model, stock, seen = Block().double(), Block().double(), []
+    batched, options = ml.masked_vmap(model, X), {"dynamic": True}
+    if front == "capture":
+        batched, options["fullgraph"] = batched.capture(*pad(own_samples(9, 7), [1])), True
+    elif front == "mask_model":
+        batched = ml.mask_model(model, X, skip_padding=True)
+    stock.wide, stock.narrow = model.wide, model.narrow
+    compiled = torch.compile(batched, backend=rows_in_products(seen), **options)
+
+    def run(x, mask):
+        found = compiled(x, mask=mask)
+        masks = {"states": mask[..., None], "pooled": mask.any(1, True)}
+        return (found, masks) if front == "mask_model" else found
+
+    with mock.patch.object(Estimate, "cheapest", return_value="rows"):
+        check(run, stock, own_samples(11, 3, 6), sources=[*model.parameters()])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            check(run, stock, own_samples(2, 17, 5, 8, 1), "left", sources=[*model.parameters()])
+    assert seen == [20, 33]
+
+
+def test_a_shipped_graph_skips_the_padding_unless_it_is_told_not_to():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, samples, work = Block().eval(), own_samples(30, 2, 4, dtype=torch.float32), []
+    graph, given = captured(model, own_samples(9, 7, dtype=torch.float32))
+    assert graph.output_names == ["states", "pooled", "states_mask", "pooled_mask"]
+    for skips in (None, False):
+        graph.skip_padding = skips
+        assert copy.deepcopy(graph).skip_padding is skips
+        run = exported(graph, given).module()
+        check(run, model, samples)
+        with FlopCounterMode(display=False) as counter:
+            run(*pad(samples, [1]))
+        work.append(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
+    assert work == [rows * 4 * 4 * 256 for rows in (36, 3 * 32)]
+
+
+@pytest.mark.full
+def test_onnxruntime_skips_the_padding_and_keeps_a_nan_to_its_sample():
+    model = Block().eval()
+    program = exported(*captured(model, own_samples(9, 7, dtype=torch.float32)))
+    assert "nonzero" in str(program.graph)
+    run, samples = in_onnxruntime(program), own_samples(30, 2, 0, 4, dtype=torch.float32)
+    check(run, model, samples, "both")
+    check(run, model, own_samples(1, dtype=torch.float32))
+    samples[0][0, -1] = torch.nan
+    assert run(*pad(samples, [1]))[0]["states"][1:].isfinite().all()
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_shortcut_for_length_1_needs_no_graph_if_it_changes_nothing(scale):
+    def model(x):
+        y = F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=x.shape[1] > 1)
+        return y * (scale if x.shape[1] == 1 else 1)
+
+    batched = ml.masked_vmap(model, X, fullgraph=True)
+    check(batched, model, own_samples(5, 1, 3))
+    assert ml.explain_masking(batched).graphs == scale
+    graph, _ = captured(model, own_samples(5, 3))
+    assert graph.shortest == {"mask": scale}
+    check(graph, model, own_samples(4, scale))
+
+
+def test_a_causal_language_model_is_captured_with_a_sample_of_length_1():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 20}
+    config = transformers.Qwen2Config(
+        **sizes, num_attention_heads=2, num_key_value_heads=1, use_cache=False
+    )
+    model, samples = (
+        transformers.Qwen2Model(config).eval(),
+        [torch.randint(20, [1, n]) for n in (6, 1)],
+    )
+    graph, given = captured(model, samples, {"attention_mask": {"input_ids": 1}})
+    assert_matches(graph(*given), [*map(model, samples)], rtol=1e-4, atol=1e-5)
+    assert graph.output_names == ["last_hidden_state", "last_hidden_state_mask"]
 
 
 @pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])

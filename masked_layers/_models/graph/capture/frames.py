@@ -4,7 +4,7 @@ import dis
 import sys
 from collections.abc import Iterable
 from itertools import takewhile
-from types import FrameType
+from types import CodeType, FrameType
 
 from ...._core.runtime import TENSOR_ASSERTION
 
@@ -46,6 +46,10 @@ def is_within_torch() -> bool:
     return any(
         frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__") for frame in inner
     )
+
+
+def may_store(code: CodeType) -> bool:
+    return any(own.opname == "STORE_SUBSCR" for own in dis.get_instructions(code))
 
 
 def is_storing(frame: FrameType) -> bool:

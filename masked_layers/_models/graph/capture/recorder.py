@@ -23,7 +23,15 @@ from ..sizes import Expr
 from ..trace import Read, RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
 from ..traced import Cell, Traced, is_alias, real_of
 from . import writes
-from .frames import is_asserting, is_storing, is_within_torch, model_frame, model_line, stack
+from .frames import (
+    is_asserting,
+    is_storing,
+    is_within_torch,
+    may_store,
+    model_frame,
+    model_line,
+    stack,
+)
 from .python import Conversion
 
 aten = torch.ops.aten
@@ -86,13 +94,14 @@ class Recorder(tracing.DispatchMode):
         if is_built_in and not frame.f_globals.get("__name__", "").startswith("torch"):
             self.trace.conversions.add(Conversion(frame))
 
-    def hash_of(self, value: Expr) -> int:
-        """No plain key equals it. That is right for a cache, which then makes its entry anew."""
-        frame = model_frame()
+    def may_hash(self, frame: FrameType) -> bool:
+        """No plain key equals a size. That is right for a cache, which makes its entry anew."""
+        if frame is not model_frame() or not may_store(frame.f_code):
+            return False
         self.lookups.setdefault(frame.f_code, model_line())
         if is_storing(frame):
             self.caches.add(frame.f_code)
-        return hash(value)
+        return True
 
     def _example(self, value: Any) -> Any:
         return sizes.evaluate(value, self._numbers)

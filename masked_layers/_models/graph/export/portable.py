@@ -2,8 +2,10 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
-from itertools import takewhile
+from contextlib import suppress
+from itertools import repeat, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +16,10 @@ from ...shared.containers import Shell, closed, opened
 from ...shared.declaration import Arguments, Declaration, MaskMeans, names_in
 from ...shared.extents import included, is_numbers
 from ...shared.inputs import Role
-from ...shared.moves import kept, shifted
-from ...shared.samples import SHARED, Samples, Terms, batch_first, flattened
+from ...shared.moves import kept, moved, shifted
+from ...shared.samples import SHARED, Lengths, Samples, Terms, batch_first, flattened
 from ...shared.sliding.spans import find_spans
+from ...shared.with_masks import Form
 from .. import sizes
 from ..capture.recording import Purpose, capture, outputs_at, reach_of
 from ..checking import fault_of
@@ -66,6 +69,8 @@ def _reader(root: nn.Module, tensors: list[Any]) -> Callable[..., Any]:
 class Captured(nn.Module):
     """A subclass for each form of call gives `forward` the names that export asks for."""
 
+    skip_padding: bool | None = None  # on the CPU only, since it makes an accelerator wait
+
     def __init__(self, model: Any, call: "Call", samples: Samples) -> None:
         super().__init__()
         purpose, rows = Purpose(is_portable=True), samples.by_size(samples.alive())
@@ -79,6 +84,10 @@ class Captured(nn.Module):
                 raise RefusalError(reason, graph.trace.guards[graph.pinned])
             if graph.trace.branch is not None:
                 raise graph.trace.branch
+            if len(samples.extents) == 1 and graph.serves((2,)) and not graph.serves((1,)):
+                with suppress(RefusalError, RuntimeError, ValueError, IndexError, AssertionError):
+                    short = samples.with_values(_sample_at(samples, rows[0], (1,)))
+                    graph.absorbs(capture(model, short, 0, reach, purpose))
             ranges = lengths_served(
                 graph, lambda n: outputs_at(model, samples, rows[0], n, reach) is not None
             )
@@ -87,7 +96,12 @@ class Captured(nn.Module):
                     raise in_the_way(graph, samples.lengths[row])
             if fault := fault_of(model, graph, Variant(), samples, rows, reach, purpose):
                 raise fault
-            self._program = graph.program(Variant(is_portable=True))
+            self._program = self._packed_program = graph.program(Variant(is_portable=True))
+            packed = Variant(packs="rows", is_compiled=True)
+            if graph.pays_to_pack_when_traced() and not fault_of(
+                model, graph, packed, samples, rows, reach, purpose
+            ):
+                self._packed_program = graph.program(Variant(is_portable=True, packs="rows"))
         except RefusalError as refusal:
             raise RuntimeError(
                 f"masked_vmap has no single graph for the model: {refusal}. Call the batched "
@@ -108,6 +122,7 @@ class Captured(nn.Module):
         self._on_values = "".join(f", {guard}" for guard in graph.trace.value_guards)
         self._ranges, self._serves = ranges, _condition(graph, ranges)
         self._held, self._axes = _reader(self, graph.held), graph.axes
+        self.output_names = _names_of(graph.form)
         self._form, self._names = graph.form, names_in(call.masks)
         has_modes = any(isinstance(module, _WITH_MODES) for module in modules.modules())
         self._modes = [self.training] if has_modes else [True, False]
@@ -123,7 +138,8 @@ class Captured(nn.Module):
         return f"shortest={self.shortest}, longest={self.longest}{self._on_values}"
 
     def __reduce_ex__(self, _: Any) -> Any:
-        return captured_again, (*self._source, tuple(self._call), self._example, self._has_grad)
+        given = (*self._source, tuple(self._call), self._example, self._has_grad)
+        return captured_again, given, {"skip_padding": self.skip_padding}
 
     def _tensors(self, given: Mapping[str, Any]) -> list[Tensor]:
         tensors = []
@@ -160,6 +176,11 @@ class Captured(nn.Module):
             is_whole.append(mask.flatten(1).sum(1) == math.prod(lengths[-count:]))
         return starts, lengths, torch.stack(is_whole).all(0)
 
+    def _skips(self, like: Tensor) -> bool:
+        if self.skip_padding is not None:
+            return self.skip_padding
+        return like.is_cpu and runtime.may_take_sizes_from_values()
+
     def _check_served(self, is_lost: Tensor) -> None:
         if runtime.is_free_to_read(is_lost) and is_lost.any():
             raise ValueError(
@@ -191,13 +212,14 @@ class Captured(nn.Module):
                     x = (
                         x
                         if starts[number] is None
-                        else shifted(x, axis + 1, starts[number], widths[number])
+                        else moved(x, axis + 1, starts[number], widths[number])[0]
                     )
                 x = kept(x.index_select(0, rows), served.any())
             inputs.append(x)
         each = [own[rows].clamp(*ends) for own, ends in zip(lengths, self._ranges, strict=True)]
-        ys, masks, _, served, _ = self._program(
-            self._held(self), inputs, each, widths, count, served, None
+        program = self._packed_program if self._skips(served) else self._program
+        ys, masks, _, served, _ = program(
+            self._held(self), inputs, each, widths, count, served, None, None
         )
         self._check_served(is_lost := ~served & is_filled)
         results: tuple[list[Any], list[Any]] = [], []
@@ -205,12 +227,18 @@ class Captured(nn.Module):
             for axis, _, number in axes:  # type: ignore[assignment]
                 if number is not None:
                     offsets = rows * 0 if starts[number] is None else -starts[number]
-                    y, mask = (shifted(own, axis, offsets, widths[number]) for own in (y, mask))
+                    y, mask = (
+                        moved(y, axis, offsets, widths[number])[0],
+                        shifted(mask, axis, offsets, widths[number]),
+                    )
             column = [-1, *[1] * (y.ndim - 1)]
-            y = kept(y, served.reshape(column))
-            y = y.masked_fill(is_lost.reshape(column), math.nan) if y.is_floating_point() else y
+            mask = mask & served.reshape(column)
+            if y.is_floating_point():
+                y = y.where(mask, y.new_zeros(count).masked_fill(is_lost, math.nan).reshape(column))
+            else:
+                y = kept(y, mask)
             results[0].append(y if self._has_grad else y.detach())
-            results[1].append(mask & served.reshape(column))
+            results[1].append(mask)
         return self._form.filled(results[0]), self._form.of_masks().filled(results[1])
 
 
@@ -224,16 +252,31 @@ def _outermost(called: Iterable[nn.Module]) -> nn.ModuleList:
     return found
 
 
+def _names_of(form: Form) -> list[str]:
+    """Of the outputs and then of their masks, in the order that export gives them."""
+    names = []
+    for path, leaf in runtime.pytree.tree_leaves_with_path(form.filled(repeat(Tensor))):
+        if leaf is Tensor:
+            name = "_".join(re.findall(r"\w+", runtime.pytree.keystr(path)))
+            names.append(name if name[:1].isalpha() else f"output_{name}".rstrip("_"))
+    return [*names, *[f"{name}_mask" for name in names]]
+
+
 def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
+def _sample_at(
+    samples: Samples, row: int, lengths: Lengths, change: Any = Tensor.detach
+) -> dict[str, Any]:
+    values = samples.arguments(list(map(change, samples.cut(row, lengths))), lengths)
+    masks = {name: samples.full_mask(name, lengths) for name in samples.masks}
+    return {name: values.get(name) for name in samples.given} | masks
+
+
 def _without_values(samples: Samples, row: int) -> dict[str, Any]:
     """A call to capture the graph again. A pickle should not hold anybody's data."""
-    lengths = samples.lengths[row]
-    values = samples.arguments([torch.zeros_like(x.detach()) for x in samples.cut(row)], lengths)
-    masks = {name: samples.full_mask(name, lengths) for name in samples.masks}
-    return dict(closed({name: values.get(name) for name in samples.given} | masks))
+    return dict(closed(_sample_at(samples, row, samples.lengths[row], torch.zeros_like)))
 
 
 class Call(NamedTuple):

@@ -10,8 +10,7 @@ from ...._functional.costs import Costs, costs_on
 from ...shared.samples import Lengths
 from ..sizes import evaluate
 from ..trace import Step, Trace
-from .lowering import skips
-from .rowwise import is_rowwise, needs_the_batch
+from .rowwise import needs_the_batch, rowwise_steps, skips
 
 _VIEWS = {"reshape", "permute", "expand", "slice", "select", "detach"}
 
@@ -33,11 +32,12 @@ class Estimate:
     def __init__(self, trace: Trace) -> None:
         self._costs = costs = costs_on(trace.inputs[0].device)
         steps = [step for step in trace.steps if skips(step)]
-        others = [step for step in steps if not is_rowwise(step)]
+        rowwise = rowwise_steps(trace)
+        others = [step for step in steps if step not in rowwise]
         single = [step for step in others if not needs_the_batch(step)]
         # On packed rows, on single samples, and in moving to the padded form and back.
         self._sums = [
-            sum(_work(step, costs) for step in steps if step not in others),
+            sum(_work(step, costs) for step in steps if step in rowwise),
             sum(_work(step, costs) for step in single),
             sum(
                 math.prod(x.shape) * int(costs.move)
@@ -73,6 +73,11 @@ class Estimate:
         return (
             1 - (rows + single) / whole if (whole := len(each) * sum(self._at(widths)[:2])) else 0.0
         )
+
+    def pays_when_traced(self) -> bool:
+        """For a graph that packs or not once and for all: whether most of its work is on rows."""
+        rows, single, moves = self._at(tuple(self._trace.lengths.values()))
+        return rows > single + moves
 
     def cheapest(self, each: Sequence[Lengths], widths: Lengths) -> str | None:
         """ "rows", "samples", or None for the padded batch as it is."""

@@ -1,6 +1,6 @@
 """The packing pass: a program in which no arithmetic is spent on the padding.
 
-A step that treats the positions of its one padded axis apart runs once, on packed rows. Any other
+A step that treats the positions of its padded axes apart runs once, on packed rows. Any other
 runs on each sample, or by its rule on the padded batch where a call for each costs too much.
 """
 
@@ -9,28 +9,31 @@ from typing import Any
 from ...shared.sliding.cropped import convolve_samples
 from ...shared.sliding.windows import Window
 from ..lowering import Lowering, Variant
+from ..rules.norms import mixes_samples
 from ..rules.windows import convolution_windows
-from ..sizes import Expr
-from ..trace import Source, Step, Trace, leaves, map_arguments
+from ..sizes import Expr, rises
+from ..trace import Step, Trace, leaves, map_arguments
 from ..values import Call, Value
-from . import packed
-from .rowwise import is_rowwise, needs_the_batch
-from .values import Unpadded, each_of, has_rows, on_each, packing_of, rows_of
+from . import packed, varlen
+from .rowwise import WANTING_ROWS, needs_the_batch, rowwise_steps, skips
+from .values import Unpadded, each_of, has_rows, on_each, packing_for, rows_of
 
-_WANTING_ROWS = ("linear", "matmul", "batch_norm")
-
-
-def skips(step: Step) -> bool:
-    """What follows from the lengths alone is cheap, and mostly shared by the samples."""
-    slots = [*step.operands(), *step.results]
-    is_sample = any(slot.source == Source.SAMPLE for slot in step.operands())
-    return step.rule is not None and is_sample and any(slot.ragged() for slot in slots)
+_VIEWS = ("permute", "reshape", "contiguous")
 
 
 class PackedLowering(Lowering):
     def __init__(self, trace: Trace, variant: Variant) -> None:
         self._is_by_sample = variant.packs == "samples"
+        self._uses_varlen, self._rowwise = variant.uses_varlen, rowwise_steps(trace)
         super().__init__(trace, variant)
+        if self.batch.is_traced:
+            self._rowwise = {step for step in self._rowwise if self._suits_a_tracer(step)}
+
+    def _suits_a_tracer(self, step: Step) -> bool:
+        """No sample may be empty there, and one that stands in for another must not be counted."""
+        sizes = step.results[0].ragged_sizes()
+        is_filled = all(rises(size) and not self.trace.is_from_values(size) for size in sizes)
+        return is_filled and not mixes_samples(step)
 
     def entered(self, x: Value) -> Value:
         return Unpadded(x.batch, x.slot, given=x) if x.slot.ragged() else x
@@ -38,24 +41,34 @@ class PackedLowering(Lowering):
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
         call = Call(self.batch, step, arguments)
         given = [x for x in leaves(arguments.values()) if isinstance(x, Value)]
-        if skips(step) and is_rowwise(step) and step.rule.batch is not on_each:
-            wants_rows = call.name in _WANTING_ROWS or any(map(has_rows, given))
-            if wants_rows or not any(isinstance(x, Unpadded) for x in given):
-                return self._on_rows(call)
-        if skips(step) and self._is_by_sample and not needs_the_batch(step):
+        if step in self._rowwise:
+            is_padded = not any(isinstance(x, Unpadded) for x in given)
+            if (
+                call.name in WANTING_ROWS
+                or any(map(has_rows, given))
+                or (is_padded and call.name not in _VIEWS)
+            ):
+                results = self._on_rows(call)
+                if call.name == "permute":  # ONNX would copy for it, and again to undo it
+                    results[0].view = lambda: step.rule.batch(call, *arguments.values())[0]
+                return list(results)
+        if self._uses_varlen and varlen.takes(step) and all(map(has_rows, given)):
+            return varlen.attend(call)
+        is_a_view = step in self._rowwise and not any(isinstance(x, Unpadded) for x in given)
+        if skips(step) and self._is_by_sample and not (is_a_view or needs_the_batch(step)):
             return self._on_each(call)
         return super().run(step, arguments)
 
-    def _on_rows(self, call: Call) -> list[Value]:
-        (axis,), rank = call.out.ragged(), len(call.out.shape)
-        size: Any = call.out.shape[axis]
-
-        def own(value: Any) -> Any:
-            if isinstance(value, Value):
-                return rows_of(value, rank, axis, size)
-            return packing_of(self.batch, size).total if isinstance(value, Expr) else value
-
-        y = call.run(**map_arguments(own, call.arguments))
+    def _on_rows(self, call: Call) -> list[Unpadded]:
+        total = packing_for(self.batch, call.out).total
+        arguments = map_arguments(
+            lambda x: rows_of(x, call.out) if isinstance(x, Value) else x, call.arguments
+        )
+        if call.name in ("reshape", "expand"):
+            shape = [1 if isinstance(size, Expr) else size for size in call.out.shape]
+            shape[call.out.ragged()[0]] = total
+            arguments["shape" if call.name == "reshape" else "size"] = shape
+        y = call.run(**arguments)
         if call.name == "batch_norm" and call.arguments["training"]:
             self.batch.results.append(y)
         parts = [y] if len(call.results) == 1 else [y[n] for n in range(len(call.results))]

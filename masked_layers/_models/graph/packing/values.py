@@ -1,6 +1,7 @@
 """Values of a program that are kept without their padding: as packed rows, or sample by sample."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +14,23 @@ from ..values import Batch, Call, Value
 from . import packed
 
 
-def packing_of(batch: Batch, size: Any) -> Data:
-    counts = evaluate(size, batch.host_lengths, batch.program.on_tensors)
-    return batch.call(packed.packing, counts, batch.width(size), batch.device)
+def packing_of(batch: Batch, *sizes: Any) -> Data:
+    widths = list(map(batch.width, sizes))
+    if batch.is_portable:
+        return batch.call(packed.traced_packing, list(map(batch.each, sizes)), widths)
+    if batch.is_traced:  # made before the compiled part, which then has no size from values
+        return batch.packings[batch.packed_sizes.setdefault(sizes, len(batch.packed_sizes))]
+    counts = [evaluate(size, batch.host_lengths, batch.program.on_tensors) for size in sizes]
+    return batch.call(packed.packing, counts, widths, batch.device)
+
+
+def packing_for(batch: Batch, slot: Slot) -> Data:
+    return packing_of(batch, *slot.ragged_sizes())
+
+
+def _leads(slot: Slot) -> bool:
+    first, *others = slot.ragged()
+    return not others and all(size == 1 for size in slot.shape[:first])
 
 
 class Unpadded(Value):
@@ -29,16 +44,27 @@ class Unpadded(Value):
         each: Data = None,
         given: Value | None = None,
     ) -> None:
-        super().__init__(batch, slot, None, is_batched=True, is_tame=True, padding=0)
-        self.rows, self.each, self.given = rows, each, given
+        repeats = batch.is_traced and rows is not None
+        super().__init__(
+            batch, slot, None, is_batched=True, is_tame=not repeats, padding=None if repeats else 0
+        )
+        self.rows, self.each, self.given, self.repeats_itself = rows, each, given, repeats
+        self.view: Callable[[], Value] | None = None  # makes it of another's padded form
 
     @functools.cached_property
     def data(self) -> Data:
-        batch, axis = self.batch, self.slot.ragged()[0]
+        batch = self.batch
+        if self.view is not None:
+            return self.view().data
         if self.given is not None:
-            return self.given.filled(0).data
+            return self.given.filled(0).batched()
         if self.rows is not None:
-            return batch.call(packed.unpack, self.rows, axis, packing_of(batch, self.shape[axis]))
+            return batch.call(
+                packed.unpack_leading if _leads(self.slot) else packed.unpack,
+                self.rows,
+                self.slot.ragged(),
+                packing_for(batch, self.slot),
+            )
         return batch.call(packed.stack, self.each, [batch.count, *map(batch.width, self.shape)])
 
     def detached(self) -> Value:
@@ -51,33 +77,41 @@ def has_rows(x: Value) -> bool:
     return isinstance(x, Unpadded) and x.each is None
 
 
-def rows_of(x: Value, rank: int, axis: int, size: Expr) -> Data:
-    """Packed, or for a value without that padded axis, ready to broadcast to packed rows."""
-    batch = x.batch
-    if not x.slot.ragged():
-        if not x.is_batched:
-            return x.data
-        owners = packing_of(batch, size).places[0]
-        return x.with_rank(rank).index_select(0, owners).transpose(0, axis + 1).squeeze(0)
-    (own,) = x.slot.ragged()
-    if isinstance(x, Unpadded) and x.given is None:
+def rows_of(x: Value, out: Slot) -> Data:
+    """Packed as `out` is, or ready to broadcast to that. Their axes line up from the right."""
+    batch, own, axes = x.batch, x.slot.ragged(), out.ragged()
+    if not (own or x.is_batched):
+        return x.data
+    if len(own) == len(axes) and isinstance(x, Unpadded) and x.given is None:
         return x.rows if x.rows is not None else batch.call(packed.join, x.each, own)
-    x, packing = getattr(x, "given", x), packing_of(batch, x.shape[own])
-    if not x.is_batched:
-        return x.data.index_select(own, packing.places[1])
-    return batch.call(packed.pack, x.data, own, packing)
+    x = getattr(x, "given", None) or x
+    if len(own) == len(axes) and x.is_batched:
+        return batch.call(
+            packed.pack_leading if _leads(x.slot) else packed.pack,
+            x.data,
+            own,
+            packing_for(batch, x.slot),
+        )
+    if len(own) == len(axes) == 1:
+        return x.data.index_select(own[0], packing_for(batch, x.slot).places[1])
+    shift = 0 if len(own) == len(axes) else len(out.shape) - x.rank
+    axes = own if len(own) == len(axes) else axes
+    varying = [0] * x.is_batched + [axes.index(axis + shift) + 1 for axis in own]
+    data = x.data if x.is_batched else x.data.unsqueeze(0)
+    data = data[(slice(None), *[None] * shift)]
+    return batch.call(packed.spread, data, axes, varying, packing_for(batch, out))
 
 
 def each_of(x: Value) -> Data:
     batch, ragged = x.batch, x.slot.ragged()
     if isinstance(x, Unpadded) and x.each is not None:
         return x.each
-    sizes = {axis: packing_of(batch, x.shape[axis]) for axis in ragged}
     if isinstance(x, Unpadded) and x.rows is not None:
-        return batch.call(packed.split, x.rows, ragged[0], sizes[ragged[0]])
+        return batch.call(packed.split, x.rows, ragged, packing_for(batch, x.slot))
     x = getattr(x, "given", x)
     if not (ragged or x.is_batched):
         return x.data
+    sizes = {axis: packing_of(batch, x.shape[axis]) for axis in ragged}
     return batch.call(packed.cut, x.data, None if x.is_batched else batch.count, sizes)
 
 
@@ -104,9 +138,7 @@ def on_each(call: Call, *_: Any) -> list[Value]:
         if not slot.ragged():
             results.append(Value(batch, slot, batch.call(torch.stack, each), is_batched=True))
         elif call.name == "scaled_dot_product_attention" and len(slot.ragged()) == 1:
-            results.append(
-                Unpadded(batch, slot, rows=batch.call(packed.join, each, *slot.ragged()))
-            )
+            results.append(Unpadded(batch, slot, rows=batch.call(packed.join, each, slot.ragged())))
         else:
             results.append(Unpadded(batch, slot, each=each))
     return results

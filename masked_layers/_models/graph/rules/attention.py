@@ -39,6 +39,8 @@ def _allowed(call: Call, query: Value, key: Value, mask: Value | None, is_causal
             allowed = batch.call(torch.where, allowed, own, -math.inf)
     if allowed is None:
         return None
+    if mask is None and batch.is_portable:  # ONNX searches the scores for NaN under a bool mask
+        allowed = batch.call(torch.where, allowed, 0.0, -math.inf).to(query.slot.dtype)
     return allowed.expand(-1, batch.width(count), -1, -1, -1).flatten(0, 1)
 
 
@@ -54,8 +56,10 @@ def _attend(
     *_: Any,
 ) -> list[Value]:
     count, keys = call.out.shape[0], key.shape[2]
-    query, key = query.fitted(0, count).tamed(call.needs_grad), key.fitted(0, count).filled(0)
-    value = value.fitted(0, count).fitted(2, keys).filled(0)
+    query, key = query.fitted(0, count), key.fitted(0, count)
+    value = value.fitted(0, count).fitted(2, keys)
+    query = query.tamed(call.needs_grad and not query.repeats_itself)
+    key, value = (x if x.repeats_itself else x.filled(0) for x in (key, value))
     # No included query of a causal call reaches a padded key, unless there are more queries.
     is_enough = not isinstance(keys, Expr) or apply("le", query.shape[2], keys) is True
     is_flagged = is_causal and (is_enough or call.batch.is_full)
