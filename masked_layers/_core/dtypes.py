@@ -5,10 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+WITHOUT_FLOAT64 = ("mps",)
 
-def widest_float(device: torch.device) -> torch.dtype:
+
+def widest_float(device: torch.device | None) -> torch.dtype:
     """float64, except on Apple GPUs, which lack it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    kind = (device or torch.get_default_device()).type
+    return torch.float32 if kind in WITHOUT_FLOAT64 else torch.float64
 
 
 def is_float64_cheap(device: torch.device) -> bool:

@@ -19,8 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
     "way",
     ["padded", "packed", "tracked", "skipping", pytest.param("compiled", marks=pytest.mark.full)],
 )
-def test_outputs_and_gradients(name, way, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_outputs_and_gradients(name, way, device):
     own = ARCHITECTURES[name]
     model, (x, mask) = own.build().to(device), [part.to(device) for part in own.batch()]
     model.config.use_cache = False
@@ -42,4 +41,9 @@ def test_outputs_and_gradients(name, way, device, monkeypatch):
         with packing("rows" if way == "packed" else None):
             y = batched(**own.inputs(x, mask))[0][0]
     found = with_gradients([row[: len(alone)] for row, alone in zip(y, wanted[0], strict=True)])
-    assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+    if device.type == "cuda":  # cuDNN convolves in TF32 by default, which keeps ten bits
+        for ours, theirs in zip(found, wanted, strict=True):
+            ours, theirs = (torch.cat([x.flatten() for x in own]) for own in (ours, theirs))
+            assert (ours - theirs).norm() <= 2**-6 * theirs.norm()
+    else:
+        assert_close(found, wanted, rtol=1e-3, atol=1e-4)

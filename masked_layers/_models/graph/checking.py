@@ -55,7 +55,7 @@ def fault_of(
         raise UnservedError(unserved.reason, unserved.line, range(len(rows))) from None
     except RefusalError as refusal:
         return RefusalError(refusal.reason, refusal.line)
-    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+    except (RuntimeError, IndexError, TypeError, ValueError, ImportError) as error:
         return RefusalError(f"its graph raises {type(error).__name__}: {error!s:.200}")
     if fault is None:
         return None

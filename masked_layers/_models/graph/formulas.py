@@ -126,7 +126,7 @@ def _of(step: Step, out: Slot, example: Tensor) -> Any:
 def formula_of(step: Step, example: Tensor) -> Any:
     """Of a step's one result, or None."""
     out = step.results[0]
-    if out.dtype.is_complex or torch.Tag.nondeterministic_seeded in step.op.tags:
+    if out.dtype.is_complex or example.is_meta or torch.Tag.nondeterministic_seeded in step.op.tags:
         return None
     formula = _of(step, out, example)
     if out.dtype == torch.bool and formula is not None and kind_of(formula) is not bool:

@@ -57,7 +57,7 @@ class Lowering:
         )
         batch.count, served = map(batch.program.argument, ("count", "served"))
         on_host, batch.packings = map(batch.program.argument, ("lengths_on_host", "packings"))
-        batch.served, batch.device = served if variant.is_portable else None, inputs[0].device
+        batch.served, batch.home_device = served if variant.is_portable else None, inputs[0].device
         batch.home = trace.inputs[0].device
         for number, symbol in enumerate(trace.lengths):
             batch.lengths[symbol], batch.widths[symbol] = lengths[number], widths[number]
@@ -71,7 +71,8 @@ class Lowering:
             self.values[slot] = self.entered(x)
 
     def entered(self, x: Value) -> Value:
-        return x.filled(0)
+        """A copy of pair features would raise the peak memory, and only a gradient needs it."""
+        return x if len(x.slot.ragged()) > 1 and not self.trace.has_grad else x.filled(0)
 
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
         call, given = Call(self.batch, step, arguments), list(leaves(arguments.values()))
@@ -90,6 +91,8 @@ class Lowering:
         if not isinstance(value, Slot):
             return value
         x = self.values[value]
+        if step.results and tracing.name_of(step.op) != "_to_copy":
+            x = x.beside(step.results[0])
         return x.detached() if value.needs_grad and not step.has_grad else x
 
     def output(self, x: Value) -> tuple[Data, Data]:
@@ -115,16 +118,20 @@ class Lowering:
                 x = self.values[step.arguments["self"]]
                 numbers.append(reads.read(self.batch, self.trace, symbols[step], x))
                 continue
-            arguments = map_arguments(partial(self._operand, step=step), step.arguments)
             try:
-                self.values.update(zip(step.results, self.run(step, arguments), strict=True))
+                with self.batch.on((step.results or step.operands())[0].device):
+                    arguments = map_arguments(partial(self._operand, step=step), step.arguments)
+                    self.values.update(zip(step.results, self.run(step, arguments), strict=True))
             except RefusalError as refusal:
                 raise RefusalError(refusal.reason, step.line) from None
             except (ArithmeticError, TypeError, ValueError, LookupError, AttributeError) as error:
                 reason = f"the rule for {step.op} does not cover these arguments ({error!r})"
                 raise RefusalError(reason, step.line) from error
         self.batch.program.region = None
-        pairs = [self.output(self.values[slot]) for slot in self.trace.outputs]
+        pairs = []
+        for slot in self.trace.outputs:
+            with self.batch.on(slot.device):
+                pairs.append(self.output(self.values[slot]))
         results = [[y for y, _ in pairs], [mask for _, mask in pairs], numbers]
         results += [self.batch.served, self.batch.results]
         return self.batch.program.finish(results, not self.batch.is_portable)

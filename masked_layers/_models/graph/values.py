@@ -4,7 +4,9 @@ Its data is `[N, *widths]`, or just `[*widths]` if the samples share it. Each sa
 corner at index 0. A width is the largest value that the size can have within the padded batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,13 +39,27 @@ class Batch:
         self.host_lengths: dict[Expr, Data] = {}
         self.widths: dict[Expr, Data] = {}
         self.count: Data = None
-        self.device: Data = None
+        self.home_device: Data = None  # that of the inputs
+        self._away: torch.device | None = None
         self.served: Data = None  # [N], unless every row is a sample of its own
         self.home: torch.device | None = None  # the device of the capture
         self.results: list[Data] = []  # of calls that are made for their effect
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Data:
         return self.program.call(function, *args, **kwargs)
+
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        """Positions and lengths are made there, as for a table that a model builds on the CPU."""
+        outer, self._away = self._away, None if device == self.home else device
+        try:
+            yield
+        finally:
+            self._away = outer
+
+    @property
+    def device(self) -> Data:
+        return self.home_device if self._away is None else self._away
 
     def largest(self, size: Size) -> Any:
         return size if self.is_full else sizes.largest(size)
@@ -59,7 +75,11 @@ class Batch:
         """An expression at each sample's lengths, for data of that rank after the batch axis."""
         if not isinstance(value, Expr):
             return value
-        column = sizes.evaluate(value, self.lengths, self.program.on_tensors)
+        lengths = self.lengths
+        if self._away is not None:
+            known = self.lengths if self.is_portable else self.host_lengths
+            lengths = {symbol: own.to(self._away) for symbol, own in known.items()}
+        column = sizes.evaluate(value, lengths, self.program.on_tensors)
         return column.reshape(-1, *[1] * rank) if rank else column
 
     def steps(self, size: Size, after: int = 0) -> Data:
@@ -148,11 +168,19 @@ class Value:
             padding=self.padding,
         )
 
+    def beside(self, other: Slot) -> "Value":
+        """torch takes a scalar or an index from the CPU, but not one for each sample."""
+        if self.slot.device == other.device or not (self.is_batched or self.slot.ragged()):
+            return self
+        data, slot = self.data.to(self.batch.device), replace(self.slot, device=other.device)
+        return Value(self.batch, slot, data, is_batched=self.is_batched, is_tame=self.is_tame)
+
     def filled(self, value: float, may_share: bool = False) -> "Value":
         """With `may_share`, shared data is filled only where no sample includes it."""
         if not self.is_padded or self.padding == value:
             return self
-        mask: Any = self.batch.mask(self.shape)
+        with self.batch.on(self.slot.device):
+            mask: Any = self.batch.mask(self.shape)
         is_shared = may_share and not self.is_batched
         mask = mask.any(0) if is_shared else mask
         if self.slot.dtype == torch.bool:  # ONNX Runtime cannot choose between bools
@@ -217,7 +245,7 @@ class Call:
 
         def data(value: Any) -> Any:
             if isinstance(value, torch.device) and value == self.batch.home:
-                return self.batch.device
+                return self.batch.home_device
             return value.data if isinstance(value, Value) else value
 
         given = self.arguments | dict(zip(self.arguments, leading, strict=False)) | named

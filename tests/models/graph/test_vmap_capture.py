@@ -297,3 +297,17 @@ def test_export_of_the_batched_model_points_to_capture():
         torch.export.export(
             ml.masked_vmap(nn.Softmax(1), {"mask": {"input": 1}}), pad(clips(5, 3), [1])
         )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.full
+def test_a_speech_model_compiles_in_inductor(trains, monkeypatch):
+    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)  # for two backward passes
+    model = Speech()
+    with torch.set_grad_enabled(trains):
+        compiled = torch.compile(
+            captured(model, clips(90, 61, 43))[0], fullgraph=True, dynamic=True
+        )
+        for samples in (clips(150, 71, 33), clips(64, 33, 21, 15, 50)):
+            check(compiled, model, samples, sources=[*model.parameters()], atol=1e-4)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ...._core.dtypes import widest_float
 from ...._core.runtime import pad_packed, pytree
 from ...._core.symbols import SYMBOLIC
 from ...._core.tracing import overloads, paused
@@ -41,9 +42,10 @@ def _linspace(
 ) -> Tensor:
     """As torch rounds it: from both ends, in steps of the result's own precision."""
     dtype, places = dtype or torch.get_default_dtype(), torch.arange(steps, device=device)
-    work = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+    widest = widest_float(places.device)
+    work = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else widest
     first, last = (scalar(own, places.device, dtype).to(work) for own in (start, end))
-    step = ((last - first) / scalar(torch.sym_max(steps - 1, 1), places.device, work)).double()
+    step = ((last - first) / scalar(torch.sym_max(steps - 1, 1), places.device, work)).to(widest)
     is_early = (places < steps // 2) | (places == 0)
     return torch.where(is_early, first + step * places, last - step * (steps - 1 - places)).to(
         dtype
@@ -51,7 +53,8 @@ def _linspace(
 
 
 def _cosines(terms: Sequence[float], size: Any, periodic: bool = True, **options: Any) -> Tensor:
-    angles = torch.arange(size, device=options.get("device")).double() * (2 * math.pi)
+    angles = torch.arange(size, device=options.get("device"))
+    angles = angles.to(widest_float(angles.device)) * (2 * math.pi)
     angles = angles / torch.sym_max(size - 1 + periodic, 1)
     y: Any = sum(term * (angles * number).cos() for number, term in enumerate(terms))
     y = y.where(scalar(size, y.device) > 1, 1)

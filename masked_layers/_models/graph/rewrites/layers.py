@@ -89,7 +89,9 @@ def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, *_: A
 
 
 @rewrite("rms_norm")
-def _rms_norm(x: Tensor, shape: Any, weight: Any, eps: float | None) -> Tensor:
+def _rms_norm(x: Tensor, shape: Any, weight: Any, eps: float | None) -> Any:
+    if is_fixed(weight) and not is_ragged(*shape, *x.shape[-len(shape) :]):
+        return NotImplemented
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     squares = wide.square().mean(list(range(-len(shape), 0)), True)
     y = wide * (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...._core import tracing
+from ...._core.dtypes import widest_float
 from ...._core.symbols import SYMBOLIC
 from ..registry import is_ragged, rewrite
 from ..rules.pointwise import SCALARS
@@ -23,7 +24,14 @@ def scalar(number: Any, device: Any, dtype: Any = None) -> Tensor:
     """As wide as the Python number, unless there is a `dtype`."""
     if isinstance(number, Tensor):
         return number if dtype is None else number.to(dtype)
-    own = torch.float64 if _is_float(number) else torch.bool if isinstance(number, bool) else None
+    device = device and torch.device(device)
+    own = (
+        widest_float(device)
+        if _is_float(number)
+        else torch.bool
+        if isinstance(number, bool)
+        else None
+    )
     return torch.full((), number, dtype=dtype or own or torch.int64, device=device)
 
 
@@ -95,7 +103,7 @@ def _arange(start: Any, end: Any, *rest: Any) -> Any:
         return NotImplemented
     is_float = any(map(_is_float, (start, end, step)))
     steps = torch.arange(math.ceil((end - start) / step), device=device)
-    y = steps.double() if is_float else steps
+    y = steps.to(widest_float(device)) if is_float else steps
     y = y if isinstance(step, int) and step == 1 else y * step
     y = y if isinstance(start, int) and start == 0 else y + start
     return y.to(dtype or (torch.get_default_dtype() if is_float else torch.int64))
@@ -176,11 +184,11 @@ def _randint(high: Any, size: Any, dtype: Any, _: Any, device: Any, *__: Any) ->
 def _randint_from(low: Any, high: Any, size: Any, dtype: Any, _: Any, device: Any, *__: Any) -> Any:
     if not is_ragged(low, high):
         return NotImplemented
-    y = (torch.rand(size, dtype=torch.float64, device=device) * (high - low)).floor() + low
+    y = (torch.rand(size, dtype=widest_float(device), device=device) * (high - low)).floor() + low
     return y.to(dtype if isinstance(dtype, torch.dtype) else torch.int64)
 
 
 @rewrite("randperm.default")
 def _randperm(count: Any, dtype: Any, _: Any, device: Any, *__: Any) -> Tensor:
-    order = torch.rand([count], dtype=torch.float64, device=device).argsort()
+    order = torch.rand([count], dtype=widest_float(device), device=device).argsort()
     return order.to(dtype) if isinstance(dtype, torch.dtype) else order

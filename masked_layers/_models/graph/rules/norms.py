@@ -24,12 +24,11 @@ def updates_statistics(step: Step) -> bool:
     return is_training and step.arguments["running_mean"] is not None
 
 
-@rule("layer_norm", as_first)
-def _layer_norm(
-    call: Call, x: Value, shape: Any, weight: Any, bias: Any, eps: float, *_: Any
-) -> list[Value]:
-    x = x.tamed(call.needs_grad) if eps or not call.needs_grad else x.filled(0)
-    return call.give(call.run(x), is_batched=x.is_batched, is_tame=x.is_tame and eps > 0)
+@rule("layer_norm rms_norm", as_first)
+def _layer_norm(call: Call, x: Value, *_: Any) -> list[Value]:
+    has_eps = call.arguments["eps"] != 0  # None is a default above 0
+    x = x.tamed(call.needs_grad) if has_eps or not call.needs_grad else x.filled(0)
+    return call.give(call.run(x), is_batched=x.is_batched, is_tame=x.is_tame and has_eps)
 
 
 def _folded_mask(call: Call, x: Value) -> Data | None:

@@ -73,7 +73,9 @@ def _one_direction(
 
     def step(old: list[Tensor], inputs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         new = _step(kind, inputs[0], old, own)
-        kept = [a.to(b.dtype).where(inputs[1], b) for a, b in zip(new, old, strict=True)]
+        # Inductor knows a length such as `n // 2` only from a whole tensor that the step reads.
+        is_included = inputs[1] & (mask[0] | ~mask[0])
+        kept = [a.to(b.dtype).where(is_included, b) for a, b in zip(new, old, strict=True)]
         return kept, kept[0].clone()
 
     states, y = scan(step, [state.clone() for state in states], [F.linear(x, first, bias), mask])
