@@ -182,11 +182,13 @@ def _as_ratio(value: Any) -> tuple[Size, int] | None:
         return value.as_integer_ratio() if (value * 64).is_integer() else None
     if value.operation == "float":
         return _as_ratio(value.args[0])
-    if value.operation not in ("mul", "truediv"):
+    if value.operation not in ("add", "sub", "mul", "truediv"):
         return None
     a, b = map(_as_ratio, value.args)
     if a is None or b is None or any(own[1] & (own[1] - 1) for own in (a, b)):
         return None
+    if value.operation in ("add", "sub"):
+        return apply(value.operation, a[0] * b[1], b[0] * a[1]), a[1] * b[1]
     if value.operation == "mul":
         return a[0] * b[0], a[1] * b[1]
     if not (isinstance(b[0], int) and b[0]):

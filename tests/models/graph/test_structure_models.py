@@ -83,6 +83,9 @@ IDIOMS = {
     "eigenvalues": lambda x: torch.linalg.eigvalsh(kernel_of(x) + kernel_of(x).mT),
     "spectra": by_spectra,
     "fourier_mixing": lambda x: torch.fft.fftn(x, dim=(1, 2)).real,
+    "centres": lambda x: torch.cat([x, torch.arange(0.5, x.shape[1]).expand(1, 4, -1).mT.to(x)], 1)[
+        :, -x.shape[1] :
+    ],
     "antialias": resized,
     "unused_draw": lambda x: -x if np.random.uniform(0, 1) < 0.0 else x,
     "chunks": in_chunks,
