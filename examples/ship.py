@@ -1,7 +1,10 @@
-"""Export a wav2vec2 with a group norm to ONNX, so that each clip of a batch gets its own result."""
+"""Export a speech model or a text encoder to ONNX, so that padding costs no accuracy or time."""
 
 import argparse
 import logging
+import math
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnxruntime
@@ -13,16 +16,17 @@ from torch.export import Dim
 
 import masked_layers as ml
 
-CAPTURED, SERVED = (9000, 6100, 4330), (15010, 7000, 11110, 3020)  # the clips' samples
+# The lengths of the batch that is captured, and of the one that is served.
+CLIPS, TEXTS = ((9000, 6100, 4330), (15010, 7000, 11110, 3020)), ((20, 9, 14), range(8, 129, 8))
 
 
-class Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+class FirstOutput(nn.Module):
+    def __init__(self, model: nn.Module, name: str) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.name = model, name
 
-    def forward(self, waves: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.model(waves, attention_mask=mask).logits
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        return {self.name: self.model(inputs, attention_mask=mask)[0]}
 
 
 def small_model() -> nn.Module:
@@ -41,54 +45,65 @@ def small_model() -> nn.Module:
     return transformers.Wav2Vec2ForCTC(config)
 
 
-def batch_of(lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    waves, mask = ml.pad_sequences([torch.randn(length) for length in lengths])
-    return waves, mask.long()
+def batch_of(lengths: Sequence[int], words: int | None) -> tuple[Tensor, Tensor]:
+    samples = [torch.randint(words, [n]) if words else torch.randn(n) for n in lengths]
+    inputs, mask = ml.pad_sequences(samples)
+    return inputs, mask.long()
 
 
 def shipped(
-    module: nn.Module, example: tuple[Tensor, Tensor], path: Path, batch: tuple[Tensor, Tensor]
-) -> Tensor:
-    """Write the module to `path`, and return its first output in ONNX Runtime."""
-    any_size = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-    torch.onnx.export(module.eval(), example, path, dynamic_shapes=[any_size] * 2, verbose=False)
-    session = onnxruntime.InferenceSession(path)
-    feed = {own.name: x.numpy() for own, x in zip(session.get_inputs(), batch, strict=True)}
-    return torch.from_numpy(session.run(None, feed)[0])
+    module: nn.Module, names: list[str], example: tuple[Tensor, Tensor], path: Path
+) -> onnxruntime.InferenceSession:
+    axes = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2
+    torch.onnx.export(module, example, path, dynamic_shapes=axes, output_names=names, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # two take turns here
+    return onnxruntime.InferenceSession(path, options)
 
 
 @torch.no_grad()
-def main(args: list[str] | None = None) -> list[tuple[int, float, float]]:
+def main(args: list[str] | None = None) -> dict[str, tuple[float, float]]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a pretrained one, such as facebook/wav2vec2-base-960h")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--model", help="for speech, such as facebook/wav2vec2-base-960h")
+    choice.add_argument(
+        "--encoder", help="for text, such as sentence-transformers/all-MiniLM-L6-v2"
+    )
     parser.add_argument("--folder", type=Path, default="runs/ship", help="for the ONNX files")
     options = parser.parse_args(args)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.manual_seed(0)
-    load = transformers.AutoModelForCTC.from_pretrained
-    model = Logits(load(options.model) if options.model else small_model()).eval()
-    example, (waves, mask) = batch_of(CAPTURED), batch_of(SERVED)
+    if options.encoder:
+        inner = transformers.AutoModel.from_pretrained(options.encoder)
+        model, lengths, words = FirstOutput(inner, "states"), TEXTS, inner.config.vocab_size
+    else:
+        load = transformers.AutoModelForCTC.from_pretrained
+        inner = load(options.model) if options.model else small_model()
+        model, lengths, words = FirstOutput(inner, "logits"), CLIPS, None
+    example, (inputs, mask) = (batch_of(own, words) for own in lengths)
 
-    graph = ml.masked_vmap(model, {"mask": {"waves": 1}}).capture(*example)
+    graph = ml.masked_vmap(model.eval(), {"mask": {"inputs": 1}}).capture(*example)
 
     folder = options.folder.expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    results = [
-        shipped(module, example, folder / f"{name}.onnx", (waves, mask))
-        for name, module in (("masked", graph), ("stock", model))
-    ]
-    rows = []
-    for row, length in enumerate(SERVED):
-        wanted = model(waves[row : row + 1, :length])[0]
-        rows.append(
-            (length, *[float((y[row, : len(wanted)] - wanted).abs().max()) for y in results])
-        )
-    print("The largest error of each clip's logits in ONNX Runtime, against the clip by itself:")
-    print(tabulate(rows, ["Samples", "masked_vmap", "stock export"], floatfmt=".1e"))
-    print(
-        f"The graph serves clips of {graph.shortest['mask']} samples or more, and is in {folder}."
-    )
-    return rows
+    sessions = {
+        "masked_vmap": shipped(graph, graph.output_names, example, folder / "masked.onnx"),
+        "stock export": shipped(model, [model.name], example, folder / "stock.onnx"),
+    }
+    wanted = [model(x[None])[model.name][0] for x in ml.unpad_sequences(inputs, mask)]
+    results = dict.fromkeys(sessions, (0.0, math.inf))
+    for name in [*sessions] * 7:
+        start = time.perf_counter()
+        (ys,) = sessions[name].run([model.name], {"inputs": inputs.numpy(), "mask": mask.numpy()})
+        milliseconds = 1e3 * (time.perf_counter() - start)
+        pairs = zip(torch.from_numpy(ys), wanted, strict=True)
+        error = max(float((y[: len(own)] - own).abs().max()) for y, own in pairs)
+        results[name] = error, min(milliseconds, results[name][1])
+    print(f"A batch of {len(inputs)} in ONNX Runtime, against each sample by itself:")
+    rows = [(name, *own) for name, own in results.items()]
+    print(tabulate(rows, ["", "largest error", "ms"], floatfmt=("", ".1e", ".1f")))
+    print(f"The graph serves lengths from {graph.shortest['mask']} on, and is in {folder}.")
+    return results
 
 
 if __name__ == "__main__":

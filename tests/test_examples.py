@@ -8,7 +8,9 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+import transformers
 from torch.testing import assert_close
 
 import masked_layers as ml
@@ -204,9 +206,26 @@ def test_fine_tuning_has_less_padding_and_the_uncut_gradient(monkeypatch, capsys
 
 @pytest.mark.full
 def test_the_shipped_model_gives_each_clip_its_own_result(tmp_path):
-    lengths, ours, stock = zip(*ship.main(["--folder", str(tmp_path)]), strict=True)
-    assert lengths == ship.SERVED
-    assert max(ours) < 1e-4 < 1e-2 < min(stock[1:])
+    (ours, _), (stock, _) = ship.main(["--folder", str(tmp_path)]).values()
+    assert ours < 1e-4 < 1e-2 < stock
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.full
+def test_a_shipped_text_encoder_has_the_models_names(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)
+    assert (
+        ship.main(["--encoder", str(tmp_path), "--folder", str(tmp_path)])["masked_vmap"][0] < 1e-4
+    )
+    graph = onnx.load(tmp_path / "masked.onnx").graph
+    assert [own.name for own in (*graph.input, *graph.output)] == [
+        "inputs",
+        "mask",
+        "states",
+        "states_mask",
+    ]
+    assert "NonZero" in {node.op_type for node in graph.node}
 
 
 @pytest.mark.full

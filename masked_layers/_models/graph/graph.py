@@ -14,9 +14,10 @@ from ..shared.with_masks import Form, Outputs
 from . import sizes
 from .losses import BatchLosses
 from .lowering import Lowering, Variant
-from .packing import packed, varlen
+from .packing import varlen
 from .packing.estimate import Estimate
 from .packing.lowering import PackedLowering
+from .packing.packings import for_a_compiler
 from .registry import BY_SAMPLE
 from .rules.norms import mixes_samples
 from .shortcuts import absorb
@@ -130,7 +131,7 @@ class Graph:
                 sizes.evaluate(sizes.largest(size), self.trace.given(tuple(widths)))
                 for size in axes
             ]
-            found.append(packed.for_a_compiler(counts, largest, device))
+            found.append(for_a_compiler(counts, largest, device))
         return found
 
     def absorbs(self, other: "Graph") -> bool:

@@ -1,7 +1,6 @@
 """A run of 1-D convolutions on the samples without their padding."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from ..._functional.boxes import crop, place
 from ..._functional.costs import costs_on
 from ..._functional.normalization import batch_norm_of
 from ..shared.extents import Extent, read_positions
-from ..shared.sliding.cropped import convolve_samples
 from ..shared.sliding.placement import Placement
 from ..shared.sliding.windows import Window, windows_of
 from .kinds import is_pointwise, is_stock
@@ -34,6 +32,53 @@ def takes_samples(layer: Any) -> bool:
 def _boxes(extent: Extent) -> list[tuple[slice, ...]]:
     pairs = enumerate(zip(extent.starts or [0] * len(extent.lengths), extent.lengths, strict=True))
     return [(slice(row, row + 1), slice(None), slice(a, a + n)) for row, (a, n) in pairs if n]
+
+
+def _room(layers: Sequence[Any], length: int) -> int:
+    """For one sample on a line: a multiple of all strides, with zeros enough for each padding."""
+    room, stride = length, 1
+    for window in [_window(layer) for layer in layers if isinstance(layer, nn.Conv1d)]:
+        room = max(room, (length + max(window.before, window.after)) * stride)
+        length, stride = window.outputs(length), stride * window.stride
+    return -(-max(room, length * stride) // stride) * stride
+
+
+def _end_to_end(layers: Sequence[Any], samples: Sequence[Tensor]) -> list[Tensor]:
+    """The samples are copied once onto one line, on which each layer makes one call."""
+    lengths = [x.shape[2] for x in samples]
+    rooms = [_room(layers, length) for length in lengths]
+    gaps = [room - length for room, length in zip(rooms, lengths, strict=True)]
+    zeros = samples[0].new_zeros(*samples[0].shape[:2], max(gaps))
+    line = torch.cat(
+        [own for x, n in zip(samples, gaps, strict=True) for own in (x, zeros[..., :n])], 2
+    )
+
+    def pieces() -> list[int]:
+        """The sizes of the samples and of the gaps, in turn."""
+        found = [
+            n for room, length in zip(rooms, lengths, strict=True) for n in (length, room - length)
+        ]
+        return [*found[:-1], line.shape[2] - sum(found[:-1])]
+
+    def is_gap() -> Tensor:
+        kinds = torch.tensor([False, True] * len(lengths), device="cpu")
+        return kinds.repeat_interleave(torch.tensor(pieces(), device="cpu")).to(line.device)
+
+    for number, layer in enumerate(layers):
+        if isinstance(layer, nn.BatchNorm1d):
+            line = batch_norm_of(layer, line, ~is_gap()[None, None], False)
+            continue
+        if isinstance(layer, nn.Conv1d):
+            window = _window(layer)
+            if number and (window.before or window.after):
+                fill = Tensor.index_fill if line.requires_grad else Tensor.index_fill_
+                line = fill(line, 2, is_gap().nonzero()[:, 0], 0)
+            lengths, rooms = (
+                list(map(window.outputs, lengths)),
+                [room // window.stride for room in rooms],
+            )
+        line = layer(line)
+    return list(line.split(pieces(), 2)[::2])
 
 
 def run_unpadded(layers: Sequence[Any], x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -62,19 +107,7 @@ def run_unpadded(layers: Sequence[Any], x: Tensor, mask: Tensor) -> tuple[Tensor
         or not is_eager_in_reverse_mode()
     ):
         return None
-    samples = list(crop(x, _boxes(extent)))
-    waiting = list(layers)
-    while waiting:
-        if isinstance(layer := waiting.pop(0), nn.Conv1d):
-            then = nn.Sequential(*takewhile(is_pointwise, waiting))
-            del waiting[: len(then)]
-            options = (layer.weight, layer.bias, [_window(layer)], layer.groups)
-            samples = convolve_samples(samples, *options, then)
-        elif isinstance(layer, nn.BatchNorm1d):
-            y = batch_norm_of(layer, torch.cat(samples, 2), mask.new_ones(1, 1, 1), False)
-            samples = list(y.split([own.shape[2] for own in samples], 2))
-        else:
-            samples = [layer(own) for own in samples]
+    samples = _end_to_end(layers, crop(x, _boxes(extent)))
     if extent.starts:
         for layer in convolutions:
             mask = Placement(mask, mask.shape, [_window(layer)]).mask

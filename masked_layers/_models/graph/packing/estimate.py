@@ -12,6 +12,7 @@ from ..sizes import evaluate
 from ..trace import Step, Trace
 from .rowwise import needs_the_batch, rowwise_steps, skips
 
+_FEWEST_ROWS = 64  # a product with fewer takes as long, since it waits for its weights
 _VIEWS = {"reshape", "permute", "expand", "slice", "select", "detach"}
 
 
@@ -48,6 +49,12 @@ class Estimate:
         ]
         weights = sum(
             math.prod(x.example) for step in single for x in step.operands() if x.is_fixed()
+        )
+        products = [step for step in rowwise if name_of(step.op) == "linear"]
+        self._floor = (
+            0
+            if trace.has_grad
+            else _FEWEST_ROWS * sum(math.prod(step.operands()[1].example) for step in products)
         )
         self._calls, self._for_each = (
             len(others),
@@ -86,6 +93,7 @@ class Estimate:
         if rows + single < 4 * call:
             return None
         own_rows, own_single, own_moves = map(sum, zip(*map(self._at, each), strict=True))
+        rows, own_rows = max(rows, self._floor), max(own_rows, self._floor)
         options = {
             None: rows + single + moves / 2,  # it fills the padding
             "rows": own_rows + single + 1.5 * moves + (4 + 4 * self._calls) * call,

@@ -11,17 +11,17 @@ from ..program import Data
 from ..sizes import Expr, evaluate
 from ..trace import RefusalError, Slot, map_arguments
 from ..values import Batch, Call, Value
-from . import packed
+from . import packed, packings
 
 
 def packing_of(batch: Batch, *sizes: Any) -> Data:
     widths = list(map(batch.width, sizes))
     if batch.is_portable:
-        return batch.call(packed.traced_packing, list(map(batch.each, sizes)), widths)
+        return batch.call(packings.traced_packing, list(map(batch.each, sizes)), widths)
     if batch.is_traced:  # made before the compiled part, which then has no size from values
         return batch.packings[batch.packed_sizes.setdefault(sizes, len(batch.packed_sizes))]
     counts = [evaluate(size, batch.host_lengths, batch.program.on_tensors) for size in sizes]
-    return batch.call(packed.packing, counts, widths, batch.device)
+    return batch.call(packings.packing, counts, widths, batch.device)
 
 
 def packing_for(batch: Batch, slot: Slot) -> Data:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...._core.tracing import name_of
 from ..trace import Slot, Step
 from ..values import Call, Value
-from .packed import Packing
+from .packings import Packing
 from .values import Unpadded, packing_for, rows_of
 
 

@@ -103,7 +103,7 @@ def _arange(start: Any, end: Any, *rest: Any) -> Any:
         return NotImplemented
     is_float = any(map(_is_float, (start, end, step)))
     steps = torch.arange(math.ceil((end - start) / step), device=device)
-    y = steps.to(widest_float(device)) if is_float else steps
+    y = steps.to(widest_float(steps.device)) if is_float else steps
     y = y if isinstance(step, int) and step == 1 else y * step
     y = y if isinstance(start, int) and start == 0 else y + start
     return y.to(dtype or (torch.get_default_dtype() if is_float else torch.int64))

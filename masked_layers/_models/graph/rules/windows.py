@@ -9,6 +9,7 @@ from torch import Tensor
 from ...shared.sliding.windows import Window, transposed, windows_of
 from ..registry import is_ragged, rule
 from ..sizes import Expr
+from ..traced import slot_of
 from ..values import Call, Data, Value
 
 
@@ -93,8 +94,8 @@ def _resampled(example: Tensor, x: Tensor, counts: Any, *_: Any) -> Any:
     if (
         is_ragged(*x.shape[1:], *counts or ())
         or x.ndim < 3
-        or example.shape[0] != x.cell.real.shape[0]
-    ):  # type: ignore[attr-defined]
+        or example.shape[0] != slot_of(x).example[0]
+    ):
         return NotImplemented
     return [x.shape[0], *example.shape[1:]]
 

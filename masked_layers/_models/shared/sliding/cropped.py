@@ -1,7 +1,7 @@
 """Convolutions that leave the padding out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -47,12 +47,8 @@ def convolve_samples(
     bias: Tensor | None,
     windows: Sequence[Window],
     groups: int,
-    then: Callable[[Tensor], Tensor] = lambda y: y,
 ) -> list[Tensor]:
-    """Each is `[B, C, *]`. Short ones of one axis are laid end to end, so that one call does.
-
-    `then` treats each position of the results by itself.
-    """
+    """Each is `[B, C, *]`. Short ones of one axis are laid end to end, so that one call does."""
     (window, *others), costs = windows, costs_on(weight.device)
     convolve = getattr(torch, f"conv{len(windows)}d")
     strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
@@ -62,9 +58,7 @@ def convolve_samples(
         padding = (
             [w.before for w in windows] if all(w.before == w.after for w in windows) else "same"
         )
-        return [
-            then(convolve(x, weight, bias, strides, padding, dilations, groups)) for x in samples
-        ]
+        return [convolve(x, weight, bias, strides, padding, dilations, groups) for x in samples]
     # Each sample starts at a multiple of the stride, after zeros that serve as both paddings.
     zeros = samples[0].new_zeros(
         *samples[0].shape[:2], window.reach() + window.stride + 2 * window.after
@@ -75,5 +69,5 @@ def convolve_samples(
         taken = max(-(-(x.shape[2] + window.after) // window.stride), outputs)
         parts += [x, zeros[..., : taken * window.stride - x.shape[2]]]
         counts += [outputs, taken - outputs]
-    y = then(convolve(torch.cat([*parts, zeros], 2), weight, bias, strides, 0, dilations, groups))
+    y = convolve(torch.cat([*parts, zeros], 2), weight, bias, strides, 0, dilations, groups)
     return list(y.split([*counts, y.shape[2] - sum(counts)], 2)[:-1:2])
