@@ -166,3 +166,24 @@ def test_off_the_cpu_only_a_mask_that_is_not_bool_costs_an_assertion(dtype):
         )
     has_assertion = any("assert_async" in event.name for event in profile.events())
     assert has_assertion == (dtype != torch.bool)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_additive_mask_fails_under_torch_func(transform):
+    x, mask = torch.tensor([[1.0, 3, 100]]), torch.tensor([[1.0, 1, 0]])
+    assert transform(ml.masked_mean)(x, mask).sum() in (1, 2)
+    with pytest.raises(RuntimeError, match="only 0 and 1"):
+        transform(ml.masked_mean)(x, mask.log())
+
+
+@pytest.mark.full
+def test_an_additive_mask_fails_in_onnxruntime():
+    import onnxruntime
+
+    x, mask = torch.tensor([1.0, 3, 100]), torch.tensor([1.0, 1, 0])
+    program = torch.onnx.export(ml.MaskedMean().eval(), (x, mask), dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    assert session.run(None, {"x": x.numpy(), "mask": mask.numpy()}) == [2]
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"x": x.numpy(), "mask": mask.log().numpy()})

@@ -279,3 +279,19 @@ def test_evaluation_on_two_ranks_whose_batches_differ_in_size(tmp_path):
     assert run_ranks(evaluate_by_length, 2, tmp_path, str(tmp_path / "out")) == pytest.approx(
         [wanted] * 2
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.full
+def test_the_stock_trainer_also_counts_the_first_label_of_gpt2(tmp_path):
+    """As docs/trainers.md says."""
+    rates = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, **rates))
+    samples = items("causal")[:4]
+    wanted = uncut_loss("causal", model, samples, 0).item()
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, per_device_train_batch_size=4, use_cpu=True
+    )
+    logged = transformers.Trainer(model, arguments, train_dataset=samples).train().training_loss
+    labels = sum(int((item["labels"] >= 0).sum()) for item in samples)
+    assert logged == pytest.approx(wanted * (labels - 4) / labels, rel=1e-5)

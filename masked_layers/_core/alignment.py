@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from .checks import Axes, Dim, check_tensor, check_values, resolve_dim
-from .runtime import assert_without_waiting, can_assert, is_dtensor, is_eager, is_free_to_read
+from .runtime import (
+    assert_without_waiting,
+    beneath_transforms,
+    can_assert,
+    is_dtensor,
+    is_eager,
+    is_exporting,
+    is_free_to_read,
+)
 
 _EXPAND = "Values are never enlarged: if one stands for many positions, expand them first."
 
@@ -31,9 +39,13 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
         return mask
     included = mask.bool()
     if not is_free_to_read(mask):
-        if can_assert(mask):
-            message = f"{name} must be bool or hold only 0 and 1. Run it on the CPU to see the fix."
-            assert_without_waiting((mask == included).all(), message)
+        message = f"{name} must be bool or hold only 0 and 1. Run it on the CPU to see the fix."
+        with beneath_transforms(mask) as plain:
+            if can_assert(plain):
+                assert_without_waiting((plain == plain.bool()).all(), message)
+        if is_exporting():  # ONNX drops assertions, but fails on an index that is out of range
+            is_other = (mask != included).any().long().reshape(1)
+            included = included & included.new_ones(1).index_select(0, is_other).squeeze(0)
     elif not torch.equal(mask, included.to(mask.dtype)):
         found = mask[(mask != 0) & (mask != 1)][0].item()
         if found < 0:

@@ -161,6 +161,17 @@ def is_free_to_read(tensor: Tensor) -> bool:
     return is_eager() and type(tensor) in PLAIN_TYPES and tensor.is_cpu
 
 
+@contextmanager
+def _unwrapped(tensor: Tensor) -> Iterator[Tensor]:
+    with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+        yield without_transforms(tensor)
+
+
+def beneath_transforms(tensor: Tensor) -> AbstractContextManager[Tensor]:
+    """Gives the values that `torch.func` has wrapped, of all samples, with its transforms off."""
+    return _unwrapped(tensor) if not is_compiling() and _is_transformed() else nullcontext(tensor)
+
+
 def can_assert(tensor: Tensor) -> bool:
     """torch.func and TorchScript's tracer have no rule for an assertion, nor has a DTensor."""
     if is_compiling():
