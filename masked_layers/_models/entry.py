@@ -50,7 +50,7 @@ class Entry:
         self.arguments = Arguments(forward, self.names)
         self._one_name = OneName(self.names[0], means, self.arguments.named)
         self._memory = Memory(model, forward, settings.skip_padding, self._tell)
-        # Under one name, a forward with **kwargs has always been given its mask.
+        # Under one name, the mask may be meant for what a forward passes its **kwargs on to.
         is_passed_on = self.arguments.has_keywords and isinstance(masks, str)
         self._left_out = [] if is_passed_on else self.arguments.added
 

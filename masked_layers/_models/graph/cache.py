@@ -199,7 +199,9 @@ class Graphs:
         """The part's variant, or else the plain one, once it has passed the check."""
         graph, rows = part.graph, part.rows
         is_varied = len(rows) > 1 and (
-            part.variant.is_full or len({samples.lengths[r] for r in rows}) > 1
+            part.variant.is_full
+            or bool(graph.trace.reads)
+            or len({samples.lengths[r] for r in rows}) > 1
         )
         for variant in (part.variant, part.variant._replace(uses_varlen=False), Variant()):
             if variant not in graph.faults and (variant, is_varied) not in graph.passed:
@@ -249,6 +251,15 @@ class Graphs:
                 return part, None, refusal
         return part, None, graph.faults[Variant()]
 
+    def _capture_for_length_1(self, model: Any, known: _Known, samples: Samples) -> None:
+        """Before any sample is placed, since the graph of the longest may come to serve it too."""
+        if (1,) in samples.lengths:
+            for row in samples.by_size(samples.alive())[0], samples.lengths.index((1,)):
+                lengths = samples.lengths[row]
+                is_served = any(graph.serves(lengths) for graph in known.graphs)
+                if not is_served and self._why_not(known, lengths) is None:
+                    self._capture(model, known, samples, [row])
+
     def plan(self, model: Any, samples: Samples, is_compiled: bool = False) -> Plan:
         try:
             known = self._find(model, samples)
@@ -256,16 +267,7 @@ class Graphs:
             return Plan([], samples.alive(), restless, self._known[0].reach, {})
         rows, parts, looped = samples.alive(), list[Part](), list[int]()
         refusal, tried, results = None, 0, {}
-        if any(
-            samples.lengths[row] == (1,) for row in rows
-        ):  # the first graph may come to serve it
-            for row in (order := samples.by_size(rows))[0], order[-1]:
-                lengths = samples.lengths[row]
-                if not (
-                    any(own.serves(lengths) for own in known.graphs)
-                    or self._why_not(known, lengths)
-                ):
-                    self._capture(model, known, samples, [row])
+        self._capture_for_length_1(model, known, samples)
         while rows:
             for graph in known.graphs[tried:]:
                 served = [row for row in rows if graph.serves(samples.lengths[row])]

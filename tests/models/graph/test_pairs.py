@@ -1,0 +1,63 @@
+"""Random programs on pair features, whose two padded axes are packed as one."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import masked_layers as ml
+from masked_layers._models.graph.packing.estimate import Estimate
+
+from ...one_by_one import PACKINGS, assert_matches, packing, pad
+
+# Each takes pairs [1, L, M, 4], and rows [1, L, 4] and columns [1, M, 4] of single features.
+STEPS = [
+    lambda z, a, b, layer: layer(z).tanh(),
+    lambda z, a, b, layer: z * layer(a)[:, :, None] + b[:, None],
+    lambda z, a, b, layer: z * b[0] - a.mean(1),
+    lambda z, a, b, layer: z + torch.arange(z.shape[2])[:, None] / z.shape[1],
+    lambda z, a, b, layer: (
+        z * (torch.arange(z.shape[1])[:, None] > torch.arange(z.shape[2]))[..., None]
+    ),
+    lambda z, a, b, layer: layer(z.transpose(1, 2)).transpose(1, 2),
+    lambda z, a, b, layer: z.softmax(2) + z.sum(1, keepdim=True).sin(),
+    lambda z, a, b, layer: (
+        z.unflatten(3, (2, 2)).permute(0, 3, 1, 4, 2).cumsum(3).permute(0, 2, 4, 1, 3).flatten(3)
+    ),
+    lambda z, a, b, layer: torch.cat([z[..., 2:], layer(a)[:, :, None].expand_as(z)[..., :2]], 3),
+    lambda z, a, b, layer: F.layer_norm(z, [4], layer.bias),
+    lambda z, a, b, layer: torch.einsum("bikc,bjkc,bjlc->bilc", z.sin(), z.cos(), z) / 9,
+    lambda z, a, b, layer: z.flatten(1, 2).flip(1).view_as(z),
+    lambda z, a, b, layer: F.linear(z * z.sigmoid(), layer.weight) * layer(z).abs().add(1).log(),
+    lambda z, a, b, layer: z + layer(z[z[..., 0] > 0]).sum(0),
+]
+MASKS = {"rows": {"z": 1, "a": 1}, "columns": {"z": 2, "b": 1}}
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow(cases=4)
+def test_a_random_program_is_right_in_each_variant(seed):
+    steps, layer = random.Random(seed).choices(STEPS, k=5), nn.Linear(4, 4).double()
+
+    def model(z, a, b):
+        for step in steps:
+            z = step(z, a, b, layer)
+        return z
+
+    sizes = [(7, 5), (2, 6), (4, 2)]
+    shapes = [[(1, n, m, 4), (1, n, 4), (1, m, 4)] for n, m in sizes]
+    samples = [[torch.randn(shape).double().requires_grad_() for shape in own] for own in shapes]
+    (z, _), (a, rows), (b, columns) = map(pad, zip(*samples, strict=True), ([1, 2], [1], [1]))
+    wanted = [model(*own) for own in samples]
+    sources = [*layer.parameters(), *(x for own in samples for x in own)]
+    batched = ml.masked_vmap(model, MASKS, fullgraph=True)
+    for way in PACKINGS:
+        with packing(way):
+            assert_matches(batched(z, a, b, rows=rows, columns=columns), wanted, sources)
+    with mock.patch.object(Estimate, "pays_when_traced", return_value=True):
+        graph = batched.capture(z, a, b, rows=rows, columns=columns)
+    assert graph._packed_program is not graph._program
+    assert_matches(graph(z, a, b, rows=rows, columns=columns), wanted, sources)
