@@ -27,7 +27,7 @@ test-full:
 	$(MAKE) test test-triton ARGS="--full $(ARGS)"
 
 test-triton: .venv/examples.installed .venv/dev.installed .venv/triton.installed
-	TRITON_INTERPRET=1 $(PYTEST) -k "triton" $(ON_ANY_DEVICE) $(ARGS)
+	TRITON_INTERPRET=1 $(PYTEST) --heavy -k "triton" $(ON_ANY_DEVICE) $(ARGS)
 	$(PYTEST) -m compiles tests/kernels/test_triton_compiles.py $(ARGS)
 
 # It installs nothing: PYTHON needs torch for CUDA, Triton, einops, pytest-xdist, onnxruntime, scipy,
@@ -35,7 +35,7 @@ test-triton: .venv/examples.installed .venv/dev.installed .venv/triton.installed
 gpu-check:
 	$(PYTHON) -c "import torch, triton; print(torch.cuda.get_device_name(), triton.__version__)"
 	status=0; \
-	OMP_NUM_THREADS=1 timeout 390 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --device cuda \
+	OMP_NUM_THREADS=1 timeout 390 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --heavy --device cuda \
 		-k "triton or reference" $(ON_ANY_DEVICE) || status=1; \
 	timeout 180 $(PYTHON) -m benchmarks --device cuda --triton --parts table --seconds 0.03 || status=1; \
 	timeout 420 $(PYTHON) -m pytest -q -n 4 --full --device cuda tests/models/test_models_on_a_device.py || status=1; \

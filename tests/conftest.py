@@ -19,6 +19,7 @@ WITHOUT_TRITON = ("Edge", "Norm", "Product", "RunningSum", "Hold", "LocateTop")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the rule and property suites run")
     parser.addoption("--require-kernels", action="store_true", help="fail if they were not built")
+    parser.addoption("--heavy", action="store_true", help="also run the tests that take longest")
     parser.addoption("--full", action="store_true", help="run every combination of parameters")
 
 
@@ -28,7 +29,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--full"):
         return
     cases = defaultdict(list)
-    for item in (item for item in items if not item.get_closest_marker("full")):
+    left_out = {"full"} if config.getoption("--heavy") else {"full", "heavy"}
+    for item in (own for own in items if left_out.isdisjoint(m.name for m in own.iter_markers())):
         cases[item.nodeid.partition("[")[0]].append(item)
     kept = {item for name, own in cases.items() for item in _sample(own, random.Random(name))}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])

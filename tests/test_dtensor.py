@@ -1,5 +1,6 @@
 """A DTensor gives the right result, or a refusal that names it."""
 
+import pytest
 import torch
 
 from .operations import OPERATIONS, batch, expected
@@ -22,6 +23,7 @@ def verdicts(rank, size):
     return found
 
 
+@pytest.mark.heavy
 def test_every_operation_on_a_sharded_length(tmp_path):
     found = run_ranks(verdicts, 2, tmp_path)[0]
     assert set(found.values()) == {"right", "refused"}, found

@@ -70,6 +70,7 @@ def run_tagger(config, *arguments):
         for own in TAGGER_CONFIGS
     ],
 )
+@pytest.mark.heavy
 def test_every_config_runs_the_study(config, tmp_path):
     # Saved as an editor on Windows might.
     text = (ROOT / "configs" / config).read_text(encoding="utf-8")
@@ -113,6 +114,7 @@ def test_a_missing_file_gets_a_message_and_no_traceback(tmp_path):
     ids=["no_steps", "plot_format", "small_set", "accelerator", "clipping", "utf16", "cp1252"],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.heavy
 def test_a_bad_config_fails_before_training(config, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["tagger"])
@@ -195,6 +197,7 @@ def test_a_web_page_saved_as_the_zip(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.heavy
 def test_fine_tuning_has_less_padding_and_the_uncut_gradient(monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", dict(os.environ))  # Lightning notes its seed there
     plain, ours = finetune.main(samples=48, width=16, learning_rate=0.01).values()

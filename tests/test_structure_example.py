@@ -56,6 +56,7 @@ def write_structure(file):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.heavy
 def test_it_learns_and_only_exact_averaging_follows_the_uncut_run(main, tmp_path):
     results = main("--data.crops=1200", "--data.longest_crop=24")
     rmsd, lddt = ({s: np.mean(v) for s, v in stages.items()} for stages in results.scores.values())
@@ -71,6 +72,7 @@ def test_it_learns_and_only_exact_averaging_follows_the_uncut_run(main, tmp_path
     ("ids", "title"),
     [(["a", "b"], "1 held out, and 1 to"), (["a", "a"], "2 held out, and generated ones")],
 )
+@pytest.mark.heavy
 def test_the_released_command_takes_any_small_file(ids, title, main):
     coords = np.random.default_rng(0).random((5, 4, 3)).astype(np.float16)
     np.savez("chains.npz", coords=coords, lengths=[2.0, 3.0], ids=ids)

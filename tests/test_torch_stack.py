@@ -87,6 +87,7 @@ def test_vmap(operation, weighted, device):
 
 @over(has_static_shape)
 @pytest.mark.slow(cases=4)
+@pytest.mark.heavy
 def test_compiles_whole_and_once_for_all_shapes(operation, device):
     torch.compiler.reset()
     compiled = torch.compile(
@@ -113,6 +114,7 @@ def test_compiles_whole_and_once_for_all_shapes(operation, device):
         ),
     ],
 )
+@pytest.mark.heavy
 def test_inductor_keeps_the_rules(names, device):
     operations = [operation for operation in OPERATIONS if operation.name in names]
     modules = [operation.build(device) for operation in operations]
@@ -132,6 +134,7 @@ def test_inductor_keeps_the_rules(names, device):
 @over(has_static_shape)
 @pytest.mark.slow(cases=2)
 @pytest.mark.xdist_group("onnx")
+@pytest.mark.heavy
 def test_export_and_onnx_with_dynamic_batch_and_length(operation):
     inputs = given(*batch(dtype=torch.float32, weighted=operation.weighted))
     axes = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * len(inputs)
@@ -217,6 +220,7 @@ class Encoder(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 @pytest.mark.xdist_group("onnx")
+@pytest.mark.heavy
 def test_a_whole_model_in_onnxruntime_on_another_mask(dynamo, tmp_path):
     model, file = Encoder(), str(tmp_path / "model.onnx")
     inputs = batch(dtype=torch.float32)[:2]

@@ -83,6 +83,7 @@ def every_recipe(rank, size):
 
 @pytest.mark.parametrize("size", [2, 1])
 @pytest.mark.slow(cases=1)
+@pytest.mark.heavy
 def test_every_recipe_matches_the_uncut_run(size, tmp_path):
     wanted, losses = uncut(size)
     for results in run_ranks(every_recipe, size, tmp_path):

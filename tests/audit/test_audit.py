@@ -412,6 +412,7 @@ def test_lengths_in_other_forms(lengths, leaky):
 
 
 @pytest.mark.parametrize("last_channel", [True, False], ids=["gaps", "and_a_missing_channel"])
+@pytest.mark.heavy
 def test_gaps_in_single_channels(last_channel):
     mask = (torch.rand(3, 12, 5) > 0.2) & torch.tensor([True] * 4 + [last_channel])
     inputs = {"x": torch.randn(3, 12, 5) * mask, "mask": mask}
@@ -557,6 +558,7 @@ def with_padding_mask(layer):
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else "",
 )
+@pytest.mark.heavy
 def test_the_advice_by_hand_works_when_followed(layer, apply, advice, follow):
     assert advice in audit(around(layer, *[apply] * bool(apply))).leaks[0].fix
     assert audit(around(*follow(layer))).ok

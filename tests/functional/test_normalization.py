@@ -82,6 +82,7 @@ def test_too_few_entries_leave_the_statistics_alone(kind, included):
     assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.heavy
 def test_running_statistics_are_updated_when_compiled():
     ours, theirs = twins("Batch", 1, momentum=None)
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -145,6 +146,7 @@ def sync_rank(rank, size):
     return synced, layer.running_mean
 
 
+@pytest.mark.heavy
 def test_sync_weighs_ranks_by_count_with_an_empty_rank(tmp_path):
     ranks, in_pair = zip(*run_ranks(sync_rank, 3, tmp_path), strict=True)
     x, mask, from_above = sync_data()

@@ -204,6 +204,7 @@ def training_rank(rank, size):
     return route(model)
 
 
+@pytest.mark.heavy
 def test_ranks_on_different_routes_train_together(tmp_path):
     assert run_ranks(training_rank, 2, tmp_path) == ["graph", "plain"]
 

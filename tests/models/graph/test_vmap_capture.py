@@ -90,6 +90,7 @@ def test_a_speech_model_is_right_in_export_and_onnxruntime_at_other_lengths():
 
 @pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.slow(cases=1)
+@pytest.mark.heavy
 def test_it_compiles_whole_and_once_and_trains(rnn):
     model, graphs = Speech(rnn), []
     graph, _ = captured(model, clips(90, 61, 43))
@@ -134,6 +135,7 @@ def rows_in_products(seen):
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
 @pytest.mark.parametrize("front", ["masked_vmap", "mask_model", "capture"])
 @pytest.mark.every_case
+@pytest.mark.heavy
 def test_compiled_code_skips_the_padding_in_one_graph(front):
     model, stock, seen = Block().double(), Block().double(), []
     batched, options = ml.masked_vmap(model, X), {"dynamic": True}
@@ -156,6 +158,7 @@ def test_compiled_code_skips_the_padding_in_one_graph(front):
     assert seen == [20, 33]
 
 
+@pytest.mark.heavy
 def test_a_shipped_graph_skips_the_padding_unless_it_is_told_not_to():
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -235,6 +238,7 @@ def own_samples(*lengths, dtype=torch.float64):
 )
 @pytest.mark.parametrize("form", ["eager", "export", "onnx"])
 @pytest.mark.slow(cases=3)
+@pytest.mark.heavy
 def test_each_idiom_is_captured_for_all_lengths(idiom, form):
     if form == "onnx" and "cummax" in idiom:
         pytest.skip("torch cannot write cummax in ONNX")

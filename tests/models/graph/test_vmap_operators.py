@@ -122,6 +122,7 @@ def infos():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", (Path(__file__).parent / "operators.txt").read_text().split())
 @pytest.mark.slow(cases=10)
+@pytest.mark.heavy
 def test_an_operator_goes_into_a_graph_and_is_right(name, infos):
     if name not in infos:
         pytest.skip("this torch has no samples for it")

@@ -297,6 +297,7 @@ DEPTHS = pytest.mark.parametrize(
 
 
 @DEPTHS
+@pytest.mark.heavy
 def test_it_compiles_whole_and_once(part):
     block = ml.MaskedSequential(*encoder(nn.BatchNorm1d(6), nn.AdaptiveAvgPool1d(3))[part]).double()
     torch.compiler.reset()
@@ -312,6 +313,7 @@ def test_it_compiles_whole_and_once(part):
 
 @DEPTHS
 @pytest.mark.xdist_group("onnx")
+@pytest.mark.heavy
 def test_it_exports_to_onnx_and_runs_on_the_meta_device(part):
     layers = encoder()[part]
     block = ml.MaskedSequential(*layers).eval()

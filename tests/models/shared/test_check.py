@@ -271,6 +271,7 @@ class Centre(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.heavy
 def test_a_users_layer_in_a_sequential_is_right_or_raises_in_compiled_code():
     block = ml.MaskedSequential(Centre())
     x, mask = torch.tensor([[[1.0, 3, 9]], [[1, 2, 3]]]), ml.lengths_to_mask([2, 3])
