@@ -275,3 +275,12 @@ def test_batch_norm_over_two_padded_axes_takes_the_whole_batch_in_each_variant(w
     with packing(way):
         y, kept = ml.masked_vmap(norm, {"mask": {"input": (2, 3)}})(*pad(images, [2, 3]))
     assert_close(y.movedim(1, -1)[kept[:, 0]], wanted[0].T)
+
+
+def test_an_infinite_factor_makes_no_nan_of_the_padding():
+    def run(x):
+        y = x * x.new_full([4], torch.inf)
+        return y, y.abs().sum(1)
+
+    samples = sequences()
+    assert_matches(ml.masked_vmap(run, X, fullgraph=True)(*pad(samples, [1])), [*map(run, samples)])

@@ -227,10 +227,8 @@ class Captured(nn.Module):
             for axis, _, number in axes:  # type: ignore[assignment]
                 if number is not None:
                     offsets = rows * 0 if starts[number] is None else -starts[number]
-                    y, mask = (
-                        moved(y, axis, offsets, widths[number])[0],
-                        shifted(mask, axis, offsets, widths[number]),
-                    )
+                    y = moved(y, axis, offsets, widths[number])[0]
+                    mask = shifted(mask, axis, offsets, widths[number])
             column = [-1, *[1] * (y.ndim - 1)]
             mask = mask & served.reshape(column)
             if y.is_floating_point():

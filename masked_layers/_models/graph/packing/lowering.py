@@ -41,21 +41,19 @@ class PackedLowering(Lowering):
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
         call = Call(self.batch, step, arguments)
         given = [x for x in leaves(arguments.values()) if isinstance(x, Value)]
-        if step in self._rowwise:
-            is_padded = not any(isinstance(x, Unpadded) for x in given)
-            if (
-                call.name in WANTING_ROWS
-                or any(map(has_rows, given))
-                or (is_padded and call.name not in _VIEWS)
-            ):
-                results = self._on_rows(call)
-                if call.name == "permute":  # ONNX would copy for it, and again to undo it
-                    results[0].view = lambda: step.rule.batch(call, *arguments.values())[0]
-                return list(results)
+        is_padded = not any(isinstance(x, Unpadded) for x in given)
+        if step in self._rowwise and is_padded and call.name in _VIEWS:
+            return super().run(step, arguments)  # packing may then need no second copy
+        if step in self._rowwise and (
+            is_padded or call.name in WANTING_ROWS or any(map(has_rows, given))
+        ):
+            results = self._on_rows(call)
+            if call.name == "permute":  # ONNX would copy for it, and again to undo it
+                results[0].view = lambda: step.rule.batch(call, *arguments.values())[0]
+            return list(results)
         if self._uses_varlen and varlen.takes(step) and all(map(has_rows, given)):
             return varlen.attend(call)
-        is_a_view = step in self._rowwise and not any(isinstance(x, Unpadded) for x in given)
-        if skips(step) and self._is_by_sample and not (is_a_view or needs_the_batch(step)):
+        if skips(step) and self._is_by_sample and not needs_the_batch(step):
             return self._on_each(call)
         return super().run(step, arguments)
 

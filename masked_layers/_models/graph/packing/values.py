@@ -59,12 +59,8 @@ class Unpadded(Value):
         if self.given is not None:
             return self.given.filled(0).batched()
         if self.rows is not None:
-            return batch.call(
-                packed.unpack_leading if _leads(self.slot) else packed.unpack,
-                self.rows,
-                self.slot.ragged(),
-                packing_for(batch, self.slot),
-            )
+            unpack = packed.unpack_leading if _leads(self.slot) else packed.unpack
+            return batch.call(unpack, self.rows, self.slot.ragged(), packing_for(batch, self.slot))
         return batch.call(packed.stack, self.each, [batch.count, *map(batch.width, self.shape)])
 
     def detached(self) -> Value:
@@ -86,12 +82,8 @@ def rows_of(x: Value, out: Slot) -> Data:
         return x.rows if x.rows is not None else batch.call(packed.join, x.each, own)
     x = getattr(x, "given", None) or x
     if len(own) == len(axes) and x.is_batched:
-        return batch.call(
-            packed.pack_leading if _leads(x.slot) else packed.pack,
-            x.data,
-            own,
-            packing_for(batch, x.slot),
-        )
+        pack = packed.pack_leading if _leads(x.slot) else packed.pack
+        return batch.call(pack, x.data, own, packing_for(batch, x.slot))
     if len(own) == len(axes) == 1:
         return x.data.index_select(own[0], packing_for(batch, x.slot).places[1])
     shift = 0 if len(own) == len(axes) else len(out.shape) - x.rank

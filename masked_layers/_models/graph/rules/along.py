@@ -95,8 +95,7 @@ def _along(call: Call, x: Value, *_: Any) -> list[Value]:
     else:
         y = call.run(data, **{name: dim})
     is_tame = x.is_tame and call.name in (_ADDING if is_across else _SMOOTH)
-    padding = 0 if call.name == "sum" and x.padding == 0 else None
-    results = call.give(y, is_batched=x.is_batched, is_tame=is_tame, padding=padding)
+    results = call.give(y, is_batched=x.is_batched, is_tame=is_tame)
     if x.rank:
         return results
     return [

@@ -85,19 +85,6 @@ def _is_tame(call: Call, given: list[Value]) -> bool:
     return call.needs_grad and call.op.overloadpacket in _FINITE_AT_ONE
 
 
-def _keeps_zeros(call: Call, given: list[Value]) -> bool:
-    """Whether the padding stays 0, which spares the fill before each product in training."""
-    count = len(call.out.ragged())
-    are_zero = [x.padding == 0 and len(x.slot.ragged()) == count for x in given]
-    if call.name == "mul":
-        numbers = call.arguments.values()
-        is_finite = all(x.is_tame for x in given) and all(map(is_moderate, numbers))
-        return call.needs_grad and is_finite and any(are_zero)
-    if call.name in ("add", "sub"):
-        return are_zero == [True, True]
-    return call.name in ("neg", "clone", "contiguous") and all(are_zero)
-
-
 def _promoted(call: Call, values: list[Value]) -> torch.dtype:
     """The dtype in which torch combines them, where scalar tensors count for less."""
     like = [torch.empty([1] * min(x.rank, 1), dtype=x.slot.dtype, device="meta") for x in values]
@@ -125,10 +112,7 @@ def pointwise(call: Call, *_: Any) -> list[Value]:
         data["memory_format"] = torch.contiguous_format if call.name == "contiguous" else None
     y = call.run(**data)
     y = y.to(out.dtype) if is_mixed else y
-    is_batched = any(x.is_batched for x in given)
-    if _keeps_zeros(call, given):
-        return call.give(y, is_batched=is_batched, is_tame=True, padding=0)
-    return call.give(y, is_batched=is_batched, is_tame=_is_tame(call, given))
+    return call.give(y, is_batched=any(x.is_batched for x in given), is_tame=_is_tame(call, given))
 
 
 POINTWISE = Rule(_shape, pointwise, ())

@@ -13,11 +13,10 @@ from ..values import Call, Value
 
 
 @rule("linear.default", lambda _, x, weight, bias: [*x.shape[:-1], len(weight)])
-def _linear(call: Call, x: Value, _: Value, bias: Any) -> list[Value]:
+def _linear(call: Call, x: Value, *_: Any) -> list[Value]:
     """The rewrite has left only weights that all samples share, and a last axis of fixed size."""
     x = x.tamed(call.needs_grad)
-    padding = 0 if x.padding == 0 and bias is None and call.needs_grad else None
-    return call.give(call.run(x), is_batched=x.is_batched, is_tame=x.is_tame, padding=padding)
+    return call.give(call.run(x), is_batched=x.is_batched, is_tame=x.is_tame)
 
 
 def _multiplied(_: Any, a: Tensor, b: Tensor) -> list[Any]:
