@@ -406,12 +406,12 @@ def _script_stand_in(stock: Any) -> Any:
 
 
 def _checkpoint_stand_ins() -> dict[str, Any]:
-    reentrant, steps = (
-        checkpoint.CheckpointFunction,
-        checkpoint._checkpoint_without_reentrant_generator,
-    )
+    name = "_checkpoint_without_reentrant_generator"
+    has_tuple = hasattr(checkpoint, f"{name}_impl")  # a newer torch passes the inputs as one
+    name += "_impl" * has_tuple
+    reentrant, steps = checkpoint.CheckpointFunction, getattr(checkpoint, name)
     kinds = [parameter.kind for parameter in inspect.signature(steps).parameters.values()]
-    options = kinds.index(inspect.Parameter.VAR_POSITIONAL) - 1
+    options = 0 if has_tuple else kinds.index(inspect.Parameter.VAR_POSITIONAL) - 1
 
     class Reentrant:
         @staticmethod
@@ -429,7 +429,8 @@ def _checkpoint_stand_ins() -> dict[str, Any]:
     def other_steps(function: Any, *args: Any, **kwargs: Any) -> Any:
         if _own.around is not None:
             return no_steps()
-        function = function if _own.wrap is None else _own.wrap(function, args[options:])
+        inputs = args[0] if has_tuple else args[options:]
+        function = function if _own.wrap is None else _own.wrap(function, inputs)
         return steps(function, *args, **kwargs)
 
-    return {"CheckpointFunction": Reentrant, "_checkpoint_without_reentrant_generator": other_steps}
+    return {"CheckpointFunction": Reentrant, name: other_steps}

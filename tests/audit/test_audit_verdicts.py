@@ -1,7 +1,5 @@
 """The audit's verdict, blame and advice, against a plain comparison of batched and alone."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 
@@ -47,8 +45,4 @@ def test_transformers_architectures(name):
     assert report.ok or str(report).endswith(f"\nmask_model(model, 'attention_mask'{options})")
     alone = ["layers.0.mixer", "layers.1.mixer"] if name == "mamba" else alone  # it returns a cache
     ml.mask_model(model, "attention_mask", alone=alone, if_unsure="raise")
-    keeps_a_table = name == "conformer_rotary"  # in an attribute, for the latest length
-    with (
-        pytest.warns(UserWarning, match="changes to attributes") if keeps_a_table else nullcontext()
-    ):
-        assert not leaks_by_comparison(case.runner(model), x, mask)
+    assert not leaks_by_comparison(case.runner(model), x, mask)

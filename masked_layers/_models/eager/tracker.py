@@ -464,4 +464,5 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 def _is_alias(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and a.layout == b.layout and a.is_set_to(b)
+    is_real = type(b).__name__ != "FakeTensor"  # as a submodule that is being compiled makes
+    return is_real and a.shape == b.shape and a.layout == b.layout and a.is_set_to(b)

@@ -92,7 +92,7 @@ class _Operators(tracing.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         y = self._run(op, args, kwargs or {})
-        if type(y) is Tensor and (y.dtype, y.is_cuda) not in self._dtypes:
+        if type(y) is Tensor and y.numel() and (y.dtype, y.is_cuda) not in self._dtypes:
             self._dtypes.add((y.dtype, y.is_cuda))
             if y.is_floating_point():
                 rounding = max(torch.finfo(y.dtype).eps, _TF32 if _may_use_tf32(y) else 0)
@@ -178,4 +178,5 @@ def rehearsal(reach: Reach) -> Iterator[Rehearsal]:
 
 
 def is_due_to_a_mode(error: Exception) -> bool:
-    return "Creating a new Tensor subclass" in str(error)
+    """The second is from torch 2.6, where no mode takes `torch.cond` and its like."""
+    return any(own in str(error) for own in ("a new Tensor subclass", "no rule registered for HOP"))

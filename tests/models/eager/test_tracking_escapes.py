@@ -105,6 +105,7 @@ def test_a_size_passes_for_an_int_and_einops_does_without_its_cache():
     assert_as_alone(run, "left", route="eager")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_function_runs_on_each_sample():
     scripted, stock = torch.jit.script(mean_over_time), vars(torch.jit.ScriptFunction)["__call__"]
     assert_as_alone(lambda x: scripted(x.sin()), "left")

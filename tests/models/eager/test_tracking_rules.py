@@ -146,6 +146,8 @@ def verdicts(function):
         if results_alone(run):
             try:
                 assert_as_alone(run, "right")
+            except AssertionError as error:
+                raise AssertionError(f"{function} is wrong") from error
             except RuntimeError as error:
                 if not str(error).startswith("mask_model"):
                     raise

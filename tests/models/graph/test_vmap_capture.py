@@ -253,6 +253,7 @@ def test_each_idiom_is_captured_for_all_lengths(idiom, form):
         check(run, model, own_samples(*lengths, dtype=dtype), "both")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its slice branches at the longest length")
 def test_a_transformer_states_its_longest_length_and_takes_keywords():
     own = ARCHITECTURES["bert"]
     model, (x, mask) = own.build(), own.batch()
@@ -299,7 +300,9 @@ def test_it_shares_the_parameters_and_can_be_copied_and_stored():
 def test_export_of_the_batched_model_points_to_capture():
     with pytest.raises(RuntimeError, match="its method capture"):
         torch.export.export(
-            ml.masked_vmap(nn.Softmax(1), {"mask": {"input": 1}}), pad(clips(5, 3), [1])
+            ml.masked_vmap(nn.Softmax(1), {"mask": {"input": 1}}),
+            pad(clips(5, 3), [1]),
+            strict=False,
         )
 
 

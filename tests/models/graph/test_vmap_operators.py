@@ -126,8 +126,8 @@ def infos():
 def test_an_operator_goes_into_a_graph_and_is_right(name, infos):
     if name not in infos:
         pytest.skip("this torch has no samples for it")
-    cases = islice(cases_of(infos[name], 6), 12)
-    outcomes = {outcome(infos[name], *case) for case in cases} - {None}
+    found = (outcome(infos[name], *case) for case in cases_of(infos[name], 6))
+    outcomes = {*islice(found, 12)} - {None} or {*found} - {None}  # torch may refuse the first
     assert "graph" in outcomes
     # A sample's other arguments may fit one length only, and a few forms have no rule.
     assert all(own == "graph" or "only where" in own or "no rule" in own for own in outcomes)

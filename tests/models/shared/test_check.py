@@ -235,8 +235,8 @@ def test_the_audit_sees_samples_meet():
 
 
 def test_a_wrong_variant_of_a_graph_gives_way_to_the_plain_one(monkeypatch):
-    stock = packed.unpack
-    monkeypatch.setattr(packed, "unpack", lambda *args: stock(*args) * 2)
+    stock = packed.unpack_leading
+    monkeypatch.setattr(packed, "unpack_leading", lambda *args: stock(*args) * 2)
     model, samples = nn.Linear(3, 3).double(), sequences()
     batched = ml.masked_vmap(model, {"mask": {"input": 1}}, fullgraph=True)
     monkeypatch.setattr(estimate.Estimate, "cheapest", lambda *_: "rows")

@@ -62,6 +62,8 @@ class Guards:
 
     def may_hash(self, frame: FrameType) -> bool:
         """No plain key equals a size. That is right for a cache, which makes its entry anew."""
+        if not self.is_recording:  # the cache is being put back as it was
+            return True
         if frame is not model_frame() or not may_store(frame.f_code):
             return False
         self.lookups.setdefault(frame.f_code, model_line())

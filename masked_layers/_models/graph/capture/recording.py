@@ -193,7 +193,9 @@ def capture(model: Model, samples: Samples, row: int, reach: Reach, purpose: Pur
     except Exception as error:
         if is_due_to_a_mode(error):
             reach.takes_modes = False
-            raise RefusalError("it makes a tensor of a subclass") from None
+            raise RefusalError(
+                "it makes a tensor of a subclass, or calls a higher-order operator"
+            ) from None
         if purpose.owner is None:
             raise
         raise RefusalError(f"a sample by itself raises {error!r:.200}") from None

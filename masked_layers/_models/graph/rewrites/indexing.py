@@ -90,7 +90,7 @@ def _at_indices(name: str) -> None:
     @rewrite(name)
     def normalised(x: Tensor, dim: int, index: Tensor, *rest: Any) -> Any:
         if max(x.ndim, 1) != max(index.ndim, 1):  # torch lets an empty index have any rank
-            return x.new_zeros(index.shape) if "gather" in name else x.clone()
+            return x.reshape(-1)[:0].reshape(index.shape) if "gather" in name else x.clone()
         if dim >= 0 and x.ndim and index.ndim and index.dtype == torch.int64:
             return NotImplemented
         args = [torch.atleast_1d(own) if isinstance(own, Tensor) else own for own in rest]

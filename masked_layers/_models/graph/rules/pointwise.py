@@ -46,7 +46,7 @@ _FINITE_AT_ONE = _packets(
 )
 _DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}  # which raise on a whole 0
 _UNTAGGED = "contiguous detach _to_copy floor_divide hardswish log_sigmoid complex polar rsub"
-_UNTAGGED += " where.self isclose __lshift__ __rshift__ _conj_physical round"
+_UNTAGGED += " where.self isclose __lshift__ __rshift__ _conj_physical round leaky_relu"
 # They return no tensor, draw numbers, or take an operand that cannot have a batch axis.
 _NOT_POINTWISE = {"equal", "rrelu", "masked_fill", "positive", "mvlgamma"}
 SCALARS = ("self", "other", "exponent", "min", "max")

@@ -76,7 +76,10 @@ class Placement:
     def _place(self, axis: int, size: int, window: Window, span: Span, mode: str) -> Tensor:
         """Plan one axis, and return which outputs along it exist in the unpadded run."""
         (start, length), stride = span, window.stride
-        outputs = torch.sym_max(window.outputs(size), 0)
+        larger: Any = (
+            max if torch.compiler.is_dynamo_compiling() else torch.sym_max
+        )  # for torch 2.6
+        outputs = larger(window.outputs(size), 0)
         is_long_enough = length >= shortest(mode, window.before, window.after)
         own_outputs = torch.where(is_long_enough, window.outputs(length).clamp_min(0), 0)
         spare = outputs - own_outputs
