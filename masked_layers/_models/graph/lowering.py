@@ -71,8 +71,7 @@ class Lowering:
             self.values[slot] = self.entered(x)
 
     def entered(self, x: Value) -> Value:
-        """A copy of pair features would raise the peak memory, and only a gradient needs it."""
-        return x if len(x.slot.ragged()) > 1 and not self.trace.has_grad else x.filled(0)
+        return x.filled(0)
 
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
         call, given = Call(self.batch, step, arguments), list(leaves(arguments.values()))
