@@ -77,7 +77,7 @@ def test_the_reference_makes_no_more_passes_than_it_needs(name, passes):
 
 def test_whole_models_race_like_against_like(device):
     _, jobs = next(whole_models._tiny(device, False))
-    mask, (wanted,) = ml.lengths_to_mask([4, 8, 12, 16]).to(device), jobs.pop("stock")()
+    mask, (wanted,) = ml.lengths_to_mask([1, 6, 11, 16]).to(device), jobs.pop("stock")()
     assert len(jobs) == 4
     for job in jobs.values():
         found = torch.cat([y[mask] if len(y) > 1 else y[0] for y in job()])

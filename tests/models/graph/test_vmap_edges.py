@@ -150,7 +150,11 @@ def test_padding_whole_numbers_and_a_constant_range_of_floats_keep_the_graph():
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
-def test_an_rnn_under_autocast_keeps_the_graph(kind):
+def test_an_rnn_under_autocast_keeps_the_graph(kind, monkeypatch):
+    # Without AVX-512, torch hands a bfloat16 LSTM to oneDNN, which has none.
+    monkeypatch.setattr(
+        torch.backends.mkldnn, "enabled", torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
     rnn, samples = kind(4, 3, batch_first=True), sequences(dtype=torch.float32)
     with torch.autocast("cpu"):
         assert_as_the_loop(lambda x: rnn(x)[0], samples, tolerance=0.03, ways=[None])
