@@ -187,4 +187,8 @@ def _nll_loss(scores: Tensor, target: Tensor, weight: Any, reduction: int, ignor
     losses = -scores.gather(classes, target.unsqueeze(classes)).squeeze(classes)
     weights = is_counted.to(scores.dtype) * (1 if weight is None else weight[target])
     losses = torch.where(is_counted, losses * weights, 0)
-    return losses if not reduction else losses.sum() / (weights.sum() if reduction == 1 else 1)
+    if not reduction:
+        return losses
+    wide = torch.promote_types(losses.dtype, torch.float32)
+    total = losses.to(wide).sum()
+    return (total / weights.to(wide).sum() if reduction == 1 else total).to(losses.dtype)
