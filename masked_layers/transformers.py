@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ._core.collectives import sum_over_ranks, world_size
 from ._losses.counted import counted_windows
 from ._losses.cross_entropy import masked_cross_entropy
+from ._losses.graph import count_terms
 from ._losses.labels import IGNORED, Targets, routing, targets_of
 from ._losses.tally import Tally
 
@@ -175,11 +176,14 @@ class ExactLossMixin:
         return (loss, outputs) if return_outputs else loss
 
     def _as_the_model_rounds(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """accelerate has made float32 of the logits that autocast gave the model's loss."""
+        """The mean of the rounded losses: as torch sums them, and as a captured graph does."""
+        labels = labels.flatten()
         with self.accelerator.autocast():
-            if torch.is_autocast_enabled(logits.device.type):
+            if torch.is_autocast_enabled(logits.device.type):  # accelerate has made them float32
                 logits = logits.to(torch.get_autocast_dtype(logits.device.type))
-            return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
+            each = F.cross_entropy(logits.flatten(0, -2), labels, reduction="none")
+        by_torch = F.nll_loss(-each[:, None], labels.clamp_max(0))
+        return torch.stack([by_torch, Tally.of(each, labels != IGNORED).mean()])
 
     def _check(
         self,
@@ -189,9 +193,14 @@ class ExactLossMixin:
         losses: Tensor | None,
         routed: Tensor | None,
     ) -> None:
-        """A model takes its cross-entropy in float32, or in the arithmetic of its logits."""
+        """A model takes its cross-entropy in float32, or in the arithmetic of its logits.
+
+        In half precision a small term rounds away in the value, but not in the gradient.
+        """
         if (stated := outputs.get("loss")) is None:
             return
+        if stated.dtype.itemsize < 4 and count_terms(stated) > 1 + (routed is not None):
+            raise self._refusal(outputs, "it adds a term to the cross-entropy of its logits")
         if losses is None:
             losses = masked_cross_entropy(logits, targets.scored, reduction="none")
         tally, stated = Tally.of(losses, targets.are_the_models), stated.mean()
@@ -203,15 +212,21 @@ class ExactLossMixin:
         is_other = ((stated - ours).abs() > slack) & (tally.weight > 0) & stated.isfinite()
         if logits.dtype.itemsize < 4 or self.accelerator.native_amp:
             labels = targets.scored.where(targets.are_the_models, IGNORED)
-            is_other &= (stated - self._as_the_model_rounds(logits, labels) - balance).abs() > slack
+            rounded = self._as_the_model_rounds(logits, labels) + balance
+            is_other &= ((stated - rounded).abs() > slack).all()
         if is_other:  # the one wait
-            others = [name for name in outputs if name.endswith("_loss")]
-            raise ValueError(
-                f"ExactLossMixin cannot average the loss of {type(self.model).__name__}: it is "
-                f"{float(stated):.6g}, where the cross-entropy of its logits gives "
-                f"{float(ours):.6g}. Its other losses are {others}. Use counted_windows, with one "
-                "term for each."
+            raise self._refusal(
+                outputs,
+                f"it is {float(stated):.6g}, where the cross-entropy of its logits gives "
+                f"{float(ours):.6g}",
             )
+
+    def _refusal(self, outputs: Any, cause: str) -> ValueError:
+        others = [name for name in outputs if name.endswith("_loss")]
+        return ValueError(
+            f"ExactLossMixin cannot average the loss of {type(self.model).__name__}: {cause}. "
+            f"Its other losses are {others}. Use counted_windows, with one term for each."
+        )
 
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         before = len(self._evaluated)

@@ -245,6 +245,43 @@ def test_in_bfloat16_the_models_own_loss_passes_and_a_small_term_more_does_not(k
         trainer.train()
 
 
+@pytest.mark.parametrize("kind", ["tagger", "t5", "bart"])
+@pytest.mark.slow(cases=1)
+def test_in_bfloat16_the_loss_of_a_captured_graph_passes(kind, tmp_path):
+    trainer = trainer_for(kind, tmp_path)
+    ml.mask_model(trainer.model.bfloat16(), "attention_mask", skip_padding=True)
+    trainer.train()
+    assert ml.explain_masking(trainer.model).route == "graph"
+
+
+def train_with_a_z_loss(rank, size, folder, kind):
+    """The term is too small to change a bit of the loss. Times 0, it is no term."""
+
+    def add_a_term(module, inputs, outputs):
+        before = outputs.loss
+        outputs["loss"] = before + weight * outputs.logits.logsumexp(-1).square().mean()
+        assert before.dtype == torch.bfloat16
+        assert outputs.loss == before
+
+    if size > 1:
+        announce(rank, size)
+    trainer, weight = trainer_for(kind, folder), 0.0
+    trainer.model.bfloat16().register_forward_hook(add_a_term)
+    trainer.train()
+    weight = 1e-5
+    with pytest.raises(ValueError, match="it adds a term"):
+        trainer.train()
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("kind", "size"), [("masked", 1), ("t5", 1), ("masked", 2)])
+def test_a_term_that_rounds_away_in_bfloat16_is_not_dropped(kind, size, tmp_path):
+    if size == 1:
+        train_with_a_z_loss(0, 1, tmp_path, kind)
+    else:
+        run_ranks(train_with_a_z_loss, size, tmp_path, tmp_path, kind)
+
+
 class Classifier(torch.nn.Linear):
     def forward(self, x, labels):
         logits = super().forward(x)

@@ -1,4 +1,4 @@
-"""What was done to a scaled loss before backward, read from its autograd graph."""
+"""What was done to a loss before backward, read from its autograd graph."""
 
 import math
 import re
@@ -91,6 +91,29 @@ def check_proportional(loss: Tensor, scaled: Tensor) -> None:
             raise _nonlinear("is not proportional to the loss")
 
     scaled.register_hook(check)
+
+
+def count_terms(loss: Tensor) -> int:
+    """How many differentiable terms were added up to make this scalar, however small they are."""
+    count, pending = 0, [(loss.grad_fn, loss.output_nr)]
+    while pending:
+        node: Any
+        node, output = pending.pop()
+        if node is None:
+            continue
+        name = node.name().rpartition("::")[2]
+        if "DDPSink" in name:
+            pending += node.next_functions[output : output + 1]
+        elif not re.match("(Add|Sub|Mul|Div|ToCopy)Backward", name):
+            count += 1
+        elif not (name.startswith("Mul") and _is_zero(node._saved_other)):
+            pending += node.next_functions
+    return count
+
+
+def _is_zero(factor: Tensor | float | None) -> bool:
+    """A term times 0 is how models keep unused parameters in DDP's graph."""
+    return factor is not None and getattr(factor, "is_cpu", True) and bool(factor == 0)
 
 
 def _nonlinear(what: str) -> RuntimeError:
