@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch._functorch import config as functorch_config
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -151,8 +152,8 @@ def test_forces_go_into_the_graph_and_train(creates_graph):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
 @pytest.mark.full
-def test_forces_compile_and_export(monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)  # for two backward passes
+@functorch_config.patch(donated_buffer=False)  # for two backward passes
+def test_forces_compile_and_export():
     model, samples = Potential().double(), [x.detach() for x in sequences(width=3)]
     wanted, (x, mask) = [model(x.clone()) for x in samples], pad(samples, [1])
     graph = ml.masked_vmap(model, X).capture(x, mask)

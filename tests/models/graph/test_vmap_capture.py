@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch._functorch import config as functorch_config
 from torch.export import Dim
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
@@ -309,8 +310,8 @@ def test_export_of_the_batched_model_points_to_capture():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.full
-def test_a_speech_model_compiles_in_inductor(trains, monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)  # for two backward passes
+@functorch_config.patch(donated_buffer=False)  # for two backward passes
+def test_a_speech_model_compiles_in_inductor(trains):
     model = Speech()
     with torch.set_grad_enabled(trains):
         compiled = torch.compile(
