@@ -314,7 +314,9 @@ def targets(x):
 
 
 def corners(x):
-    return x[..., :3], x[..., 1:], x.flip(-1)[..., :3]
+    """A channel is one coordinate, or autograd would add up rounded gradients that cancel."""
+    first, second, third = x.split([2, 1, 1], -1)
+    return F.pad(first, (0, 1), value=1), F.pad(second, (2, 0)), F.pad(third, (0, 2), value=-1)
 
 
 def anchors(x):
