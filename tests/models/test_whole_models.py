@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 # The rest are followed on the whole batch.
 APART = """cell_loop length_regulator unet_padded_if_needed long_convolution own_lengths first_half
-    root_of_length relative_time longformer canine sew_d bit mobilenet_v1 dinov2 swin focalnet"""
+    root_of_length relative_time longformer canine sew_d mobilenet_v1 dinov2 swin focalnet"""
 
 
 def check(name, alone):
