@@ -1,6 +1,7 @@
 """Exact averaging for the transformers `Trainer`. Only this module imports transformers."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._core.collectives import sum_over_ranks, world_size
+from ._core.runtime import without_the_compiler
 from ._losses.counted import counted_windows
 from ._losses.cross_entropy import masked_cross_entropy
 from ._losses.graph import count_terms
@@ -62,6 +64,7 @@ class ExactLossMixin:
             raise ValueError(f"ExactLossMixin cannot be exact with {cause}.")
         self._evaluated: list[Tensor] = []
         self._given: Tensor | None = None  # the loss that compute_loss has last returned
+        self._narrow_losses = 0  # how many the model has returned in half precision, for training
         if type(self).compute_loss is not ExactLossMixin.compute_loss:
             vars(self)["compute_loss"] = self._by_the_subclass
 
@@ -136,6 +139,11 @@ class ExactLossMixin:
         total = self._balance_weight() * len(load) * (load / tokens * probabilities).sum()
         return Tally(total, own[2, 0].detach())
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """The terms of a compiled loss cannot be counted, so one step shows them in eager mode."""
+        with without_the_compiler() if self._narrow_losses == 1 else nullcontext():
+            return super().training_step(*args, **kwargs)  # type: ignore[misc]
+
     def compute_loss(
         self,
         model: Any,
@@ -199,8 +207,10 @@ class ExactLossMixin:
         """
         if (stated := outputs.get("loss")) is None:
             return
-        if stated.dtype.itemsize < 4 and count_terms(stated) > 1 + (routed is not None):
-            raise self._refusal(outputs, "it adds a term to the cross-entropy of its logits")
+        if stated.dtype.itemsize < 4 and stated.requires_grad:
+            if count_terms(stated) > 1 + (routed is not None):
+                raise self._refusal(outputs, "it adds a term to the cross-entropy of its logits")
+            self._narrow_losses += 1
         if losses is None:
             losses = masked_cross_entropy(logits, targets.scored, reduction="none")
         tally, stated = Tally.of(losses, targets.are_the_models), stated.mean()

@@ -288,6 +288,35 @@ class Classifier(torch.nn.Linear):
         return {"loss": F.cross_entropy(logits, labels.flatten()), "logits": logits}
 
 
+class WithZLoss(Classifier):
+    def forward(self, x, labels):
+        outputs = super().forward(x, labels)
+        outputs["loss"] = outputs["loss"] + self.z * outputs["logits"].logsumexp(-1).square().mean()
+        self.compiled_calls += torch.compiler.is_compiling()
+        return outputs
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.heavy
+def test_a_term_that_rounds_away_is_not_dropped_under_the_compiler(tmp_path):
+    def compiled_steps(z, dtype):
+        torch.compiler.reset()
+        model = WithZLoss(3, 4, dtype=dtype)
+        model.z, model.compiled_calls = z, torch.zeros(())
+        model.compile(backend="aot_eager")
+        arguments = transformers.Seq2SeqTrainingArguments(
+            tmp_path, use_cpu=True, max_steps=4, save_strategy="no", disable_tqdm=True
+        )
+        samples = [{"x": torch.randn(3, dtype=dtype), "labels": n % 4} for n in range(8)]
+        ExactTrainer(model, arguments, default_collate, samples).train()
+        return model.compiled_calls
+
+    assert compiled_steps(0.0, torch.float32) == 4
+    assert compiled_steps(0.0, torch.bfloat16) == 3
+    with pytest.raises(ValueError, match="it adds a term"):
+        compiled_steps(1e-5, torch.bfloat16)
+
+
 def test_a_plain_module_with_a_column_of_classes(tmp_path):
     model, x, labels = Classifier(3, 4), torch.randn(5, 3), torch.randint(4, (5, 1))
     arguments = transformers.Seq2SeqTrainingArguments(
