@@ -7,9 +7,7 @@ from torch import Tensor
 
 from .checks import Axes, Dim, check_tensor, check_values, resolve_dim
 from .runtime import (
-    assert_without_waiting,
-    beneath_transforms,
-    can_assert,
+    assert_of_values,
     is_dtensor,
     is_eager,
     is_exporting,
@@ -40,9 +38,7 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
     included = mask.bool()
     if not is_free_to_read(mask):
         message = f"{name} must be bool or hold only 0 and 1. Run it on the CPU to see the fix."
-        with beneath_transforms(mask) as plain:
-            if can_assert(plain):
-                assert_without_waiting((plain == plain.bool()).all(), message)
+        assert_of_values(mask, lambda own: (own == own.bool()).all(), message)
         if is_exporting():  # ONNX drops assertions, but fails on an index that is out of range
             is_other = (mask != included).any().long().reshape(1)
             included = included & included.new_ones(1).index_select(0, is_other).squeeze(0)

@@ -44,7 +44,7 @@ pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequenc
 load_own_state = nn.Module._load_from_state_dict
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 
-_COMPILER_TAKES_SIZES = torch.__version__ >= "2.13"  # the oldest on which that was tested
+_IS_COMPILER_RECENT = torch.__version__ >= "2.13"  # the oldest on which that was tested
 _COMPILER_KNOWS_CERTAINTY = torch.__version__ >= "2.8"  # it can trace statically_known_true
 
 
@@ -140,9 +140,13 @@ def at_trace_time(function: Callable[..., Any]) -> Any:
     return function
 
 
+def may_pass_modules_at_trace_time() -> bool:
+    return _IS_COMPILER_RECENT or not torch.compiler.is_dynamo_compiling()
+
+
 def may_take_sizes_from_values() -> bool:
     """torch.func cannot, and an older compiler only if it is told to."""
-    return _COMPILER_TAKES_SIZES and not _is_transformed()
+    return _IS_COMPILER_RECENT and not _is_transformed()
 
 
 def with_any_size(x: Tensor) -> Tensor:
@@ -161,22 +165,16 @@ def is_free_to_read(tensor: Tensor) -> bool:
     return is_eager() and type(tensor) in PLAIN_TYPES and tensor.is_cpu
 
 
-@contextmanager
-def _unwrapped(tensor: Tensor) -> Iterator[Tensor]:
-    with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
-        yield without_transforms(tensor)
-
-
-def beneath_transforms(tensor: Tensor) -> AbstractContextManager[Tensor]:
-    """Gives the values that `torch.func` has wrapped, of all samples, with its transforms off."""
-    return _unwrapped(tensor) if not is_compiling() and _is_transformed() else nullcontext(tensor)
-
-
-def can_assert(tensor: Tensor) -> bool:
-    """torch.func and TorchScript's tracer have no rule for an assertion, nor has a DTensor."""
+def assert_of_values(tensor: Tensor, holds: Callable[[Tensor], Tensor], message: str) -> None:
+    """With no wait. TorchScript's tracer has no rule for an assertion, nor has a DTensor."""
     if is_compiling():
-        return not _is_transformed()
-    return type(tensor) in PLAIN_TYPES and not (_is_transformed() or _is_traced())
+        if not _is_transformed():
+            assert_without_waiting(holds(tensor), message)
+    elif _is_transformed():  # nor has torch.func, so this takes the values of all its samples
+        with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+            assert_of_values(without_transforms(tensor), holds, message)
+    elif type(tensor) in PLAIN_TYPES and not _is_traced():
+        assert_without_waiting(holds(tensor), message)
 
 
 def address(tensor: Tensor) -> int:

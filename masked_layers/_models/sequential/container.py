@@ -28,6 +28,7 @@ from ..._core.runtime import (
     is_eager_in_reverse_mode,
     is_exporting,
     is_free_to_read,
+    may_pass_modules_at_trace_time,
 )
 from ..._functional import normalization
 from ..._functional.costs import costs_on
@@ -176,7 +177,8 @@ def _run_one(
     if is_last and is_stock(layer, nn.Embedding):
         return layer(fill(x, mask)[:, 0]).movedim(-1, 1), mask, False
     rule, is_turned = _find_rule(layer), is_last and not isinstance(layer, BY_CHANNEL)
-    if rule is _tracked and not has_values(mask) and _needs_no_mask(layer, x, mask, is_turned):
+    may_try = rule is _tracked and not has_values(mask) and may_pass_modules_at_trace_time()
+    if may_try and _needs_no_mask(layer, x, mask, is_turned):
         rule = None
     if rule is _tracked or rule is _with_mask or rule is _ours or rule is _reduce:
         return *rule(layer, x, mask, is_last), True
