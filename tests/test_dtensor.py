@@ -24,6 +24,7 @@ def verdicts(rank, size):
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its DTensor has no flip, which we test with")
 def test_every_operation_on_a_sharded_length(tmp_path):
     found = run_ranks(verdicts, 2, tmp_path)[0]
     assert set(found.values()) == {"right", "refused"}, found

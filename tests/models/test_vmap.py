@@ -8,6 +8,8 @@ import random
 import einx
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -327,6 +329,8 @@ def test_a_batch_of_empty_samples_gives_zeros_with_zero_gradients():
     "name", ["bert", "llama", "t5", "wav2vec2", "conformer_rotary", "deberta_v2"]
 )
 def test_transformers_architectures_go_into_one_graph(name):
+    if name == "deberta_v2" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("it calls TorchScript, and so runs in the loop")
     own = ARCHITECTURES[name]
     model, samples = own.build(), [own.make(1, n) for n in own.lengths]
     model.config.use_cache = False

@@ -92,6 +92,7 @@ def test_a_speech_model_is_right_in_export_and_onnxruntime_at_other_lengths():
 @pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.slow(cases=1)
 @pytest.mark.heavy
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its scan is a prototype")
 def test_it_compiles_whole_and_once_and_trains(rnn):
     model, graphs = Speech(rnn), []
     graph, _ = captured(model, clips(90, 61, 43))
@@ -137,6 +138,7 @@ def rows_in_products(seen):
 @pytest.mark.parametrize("front", ["masked_vmap", "mask_model", "capture"])
 @pytest.mark.every_case
 @pytest.mark.heavy
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler takes no sizes from values")
 def test_compiled_code_skips_the_padding_in_one_graph(front):
     model, stock, seen = Block().double(), Block().double(), []
     batched, options = ml.masked_vmap(model, X), {"dynamic": True}
@@ -160,6 +162,7 @@ def test_compiled_code_skips_the_padding_in_one_graph(front):
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler takes no sizes from values")
 def test_a_shipped_graph_skips_the_padding_unless_it_is_told_not_to():
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -243,6 +246,8 @@ def own_samples(*lengths, dtype=torch.float64):
 def test_each_idiom_is_captured_for_all_lengths(idiom, form):
     if form == "onnx" and "cummax" in idiom:
         pytest.skip("torch cannot write cummax in ONNX")
+    if form != "eager" and "rnn" in idiom and torch.__version__ < "2.7":
+        pytest.skip("its scan is a prototype")
     dtype = torch.float32 if form == "onnx" else torch.float64
     model = model_of([idiom]).to(dtype)
     run, given = captured(model, own_samples(12, 9, 7, dtype=dtype))

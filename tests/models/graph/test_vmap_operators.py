@@ -126,6 +126,8 @@ def infos():
 def test_an_operator_goes_into_a_graph_and_is_right(name, infos):
     if name not in infos:
         pytest.skip("this torch has no samples for it")
+    if name == "trace" and torch.__version__ < "2.7":
+        pytest.skip("its own gradient is wrong for a tall matrix")
     found = (outcome(infos[name], *case) for case in cases_of(infos[name], 6))
     outcomes = {*islice(found, 12)} - {None} or {*found} - {None}  # torch may refuse the first
     assert "graph" in outcomes
