@@ -138,8 +138,11 @@ def rows_in_products(seen):
 @pytest.mark.parametrize("front", ["masked_vmap", "mask_model", "capture"])
 @pytest.mark.every_case
 @pytest.mark.heavy
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler takes no sizes from values")
 def test_compiled_code_skips_the_padding_in_one_graph(front):
+    if front == "capture" and torch.__version__ < "2.13":
+        pytest.skip("its compiler takes no sizes from values")
+    if front == "mask_model" and torch.__version__ < "2.7":
+        pytest.skip("it compiles again for another shape")
     model, stock, seen = Block().double(), Block().double(), []
     batched, options = ml.masked_vmap(model, X), {"dynamic": True}
     if front == "capture":
