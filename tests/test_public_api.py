@@ -134,3 +134,11 @@ def test_whole_pickles_of_the_fourth_release_load_and_compute_the_same():
     assert len(stored["models"]) == 9
     for model, inputs, result in stored["models"]:
         assert_close(model(**inputs), result)
+
+
+def test_whole_pickles_of_the_fifth_release_load_and_compute_the_same():
+    """The file holds dotted names, a packed graph, and models that ran without a graph."""
+    stored = torch.load(HERE / "pickles_v5.pt", weights_only=False)
+    assert len(stored["models"]) == 10
+    for model, inputs, result in stored["models"]:
+        assert_close(model(**inputs), result)
