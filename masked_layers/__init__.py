@@ -30,7 +30,7 @@ from ._losses.elementwise import (
 from ._losses.tally import Tally, average_loss
 from ._models.in_place import explain_masking, mask_model, unmask_model
 from ._models.sequential.container import MaskedSequential
-from ._models.shared.sliding.placement import window_mask
+from ._models.sliding.placement import window_mask
 from ._models.vmap import masked_vmap
 from ._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from ._nn.pooling import MaskedAttentionPool, MaskedPool

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..shared.as_the_model import join_at
 from ..shared.loop import Joined, run_each
-from ..shared.sliding.spans import beside
 from ..shared.trees import leaves_of, mapped
+from ..sliding.spans import beside
 from .call import Follower
 from .layout import Factor, Layout, Lengths, Samples, UnsureError
 from .sizes import BatchSize, Varying, carried, each_of, plain

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..shared.sliding import spans
+from ..sliding import spans
 from .layout import (
     ApartError,
     Factor,

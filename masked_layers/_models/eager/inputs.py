@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..shared import samples as shared
 from ..shared.inputs import Mask, Role
-from ..shared.sliding.spans import beside, take
+from ..sliding.spans import beside, take
 from .layout import Factor, Layout, Lengths, Samples, compressed
 
 _LARGEST_PADDING = 1e4  # larger values could overflow on their way through the model

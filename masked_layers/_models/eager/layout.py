@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..shared.extents import Extent
-from ..shared.sliding.spans import positions
+from ..sliding.spans import positions
 
 
 class UnsureError(Exception):

@@ -10,8 +10,8 @@ from ..._functional.attention import rows_of_sequences
 from ..._functional.costs import costs_on
 from ..._functional.rows import Rows
 from ..._functional.span_attention import attend_batch, plan_batch
-from ..shared.sliding.cropped import convolve_each
-from ..shared.sliding.windows import Window
+from ..sliding.cropped import convolve_each
+from ..sliding.windows import Window
 from .call import Call
 from .layout import Layout
 

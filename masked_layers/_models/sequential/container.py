@@ -36,11 +36,11 @@ from ..._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanc
 from ..._nn.pooling import MaskedAttentionPool, MaskedPool
 from ..._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
 from ..eager.tracker import current
-from ..shared.sliding import placement, resizing
-from ..shared.sliding.cropped import convolve_each
-from ..shared.sliding.recurrent import recur, recur_layer_in_steps
-from ..shared.sliding.spans import fill, find_holes, find_spans, starts_at_zero
-from ..shared.sliding.windows import Window, per_axis, transposed, windows_of
+from ..sliding import placement, resizing
+from ..sliding.cropped import convolve_each
+from ..sliding.recurrent import recur, recur_layer_in_steps
+from ..sliding.spans import fill, find_holes, find_spans, starts_at_zero
+from ..sliding.windows import Window, per_axis, transposed, windows_of
 from . import followed as tracked
 from .kinds import (
     ADAPTIVE_MAX_POOLS,

@@ -17,7 +17,7 @@ from ..held import Held
 from ..shared.as_the_model import as_given
 from ..shared.extents import read_positions
 from ..shared.settings import Settings
-from ..shared.sliding.spans import beside, positions
+from ..sliding.spans import beside, positions
 
 Masked = tuple[Tensor, Tensor]
 

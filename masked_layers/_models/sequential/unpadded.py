@@ -11,8 +11,8 @@ from ..._functional.boxes import crop, place
 from ..._functional.costs import costs_on
 from ..._functional.normalization import batch_norm_of
 from ..shared.extents import Extent, read_positions
-from ..shared.sliding.placement import Placement
-from ..shared.sliding.windows import Window, windows_of
+from ..sliding.placement import Placement
+from ..sliding.windows import Window, windows_of
 from .kinds import is_pointwise, is_stock
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..._core.alignment import as_bool
 from ..._core.checks import check_integers, check_tensor
+from ..sliding.spans import find_holes, find_spans
 from .declaration import MaskMeans
-from .sliding.spans import find_holes, find_spans
 
 
 class Extent(NamedTuple):

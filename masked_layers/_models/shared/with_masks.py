@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..sliding.spans import positions
 from . import loop
 from .holes import has_hidden_holes
 from .moves import placed
 from .places import is_same
 from .samples import Lengths, Samples
-from .sliding.spans import positions
 from .trees import Tree, flatten
 
 

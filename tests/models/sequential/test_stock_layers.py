@@ -12,7 +12,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers._models.shared.sliding import spans
+from masked_layers._models.sliding import spans
 
 from ...alone import assert_equals_alone, padded_batch, run_alone
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...shared.sliding.spans import beside
+from ...sliding.spans import beside
 from ..call import Call, Labelled
 from ..layout import ApartError, Layout, MixingError, UnsureError
 from ..registry import rule, taking_sizes

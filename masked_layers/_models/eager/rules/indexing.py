@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...shared.conventions import LAST_COLUMNS
-from ...shared.sliding.spans import beside, positions
+from ...sliding.spans import beside, positions
 from ..call import Call, axes_of, from_right, take
 from ..layout import (
     PLAIN,

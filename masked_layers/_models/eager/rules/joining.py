@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...shared.sliding.spans import Span, beside, positions, shortest, source_of
+from ...sliding.spans import Span, beside, positions, shortest, source_of
 from ..call import Call, axes_of, fill, listed, take
 from ..layout import ApartError, Layout, MixingError, Samples, compressed
 from ..registry import repeatable, rule, taking_sizes

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...._functional.reductions import masked_mean
-from ...shared.sliding.spans import beside
+from ...sliding.spans import beside
 from ..call import Call, fill, from_right
 from ..layout import ApartError, Layout, UnsureError
 from ..registry import rule, taking_sizes

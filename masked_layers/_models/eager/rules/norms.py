@@ -9,7 +9,7 @@ from torch import Tensor
 from ...._core.dtypes import cast, work_dtype
 from ...._core.runtime import rms_eps
 from ...._functional import normalization, reductions, statistics
-from ...shared.sliding.spans import beside
+from ...sliding.spans import beside
 from ..call import Call, trailing
 from ..layout import ApartError, MixingError
 from ..registry import repeatable, rule, taking_sizes

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...._core.alignment import as_bool, with_rank
 from ...._functional.pooling import masked_pool
-from ...shared.sliding.spans import beside
+from ...sliding.spans import beside
 from ..call import Call
 from ..layout import PLAIN, ApartError, UnsureError
 from ..registry import Rule

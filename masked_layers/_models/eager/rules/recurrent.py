@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...._core import runtime
-from ...shared.sliding.recurrent import recur_by_function
+from ...sliding.recurrent import recur_by_function
 from ..call import Call
 from ..layout import PLAIN, Factor, Layout, MixingError, Samples, UnsureError
 from ..registry import RULES, Rule, rule, taking_sizes

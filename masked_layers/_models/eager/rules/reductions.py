@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...._core.dtypes import cast, float_dtype, worst_value
 from ...._functional import order, ranks, reductions, statistics
-from ...shared.sliding.spans import beside
+from ...sliding.spans import beside
 from ..call import Call, axes_of, fill, listed
 from ..layout import PLAIN, ApartError, Layout, Samples
 from ..registry import repeatable, rule

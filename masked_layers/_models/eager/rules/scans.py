@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...._core.dtypes import worst_value
 from ...._functional.softmax import masked_log_softmax, masked_softmax
-from ...shared.sliding.spans import beside
+from ...sliding.spans import beside
 from ..call import Call, axes_of, fill
 from ..layout import ApartError, MixingError, UnsureError
 from ..registry import rule, taking_sizes

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...._functional.order import masked_amax
-from ...shared.sliding import placement, resizing
-from ...shared.sliding.spans import beside, find_spans
-from ...shared.sliding.windows import Window, per_axis, transposed, windows_of
+from ...sliding import placement, resizing
+from ...sliding.spans import beside, find_spans
+from ...sliding.windows import Window, per_axis, transposed, windows_of
 from ..call import Call, fill, trailing
 from ..layout import ApartError, Layout, Lengths, MixingError, UnsureError, compressed
 from ..registry import rule, taking_sizes

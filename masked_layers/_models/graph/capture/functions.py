@@ -18,7 +18,7 @@ from ...._core.symbols import SYMBOLIC
 from ...._core.tracing import overloads, paused
 from ...shared.norms import batch_norm
 from ...shared.rehearsal import RECURRENT
-from ...shared.sliding.windows import per_axis
+from ...sliding.windows import per_axis
 from ..registry import is_ragged
 from ..rewrites.making import one_hot, scalar
 from ..rewrites.moving import unfold

@@ -18,8 +18,8 @@ from ...shared.extents import included, is_numbers
 from ...shared.inputs import Role
 from ...shared.moves import kept, moved, shifted
 from ...shared.samples import SHARED, Lengths, Samples, Terms, batch_first, flattened
-from ...shared.sliding.spans import find_spans
 from ...shared.with_masks import Form
+from ...sliding.spans import find_spans
 from .. import sizes
 from ..capture.recording import Purpose, capture, outputs_at, reach_of
 from ..checking import fault_of

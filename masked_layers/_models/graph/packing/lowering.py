@@ -6,8 +6,8 @@ runs on each sample, or by its rule on the padded batch where a call for each co
 
 from typing import Any
 
-from ...shared.sliding.cropped import convolve_samples
-from ...shared.sliding.windows import Window
+from ...sliding.cropped import convolve_samples
+from ...sliding.windows import Window
 from ..lowering import Lowering, Variant
 from ..rules.norms import mixes_samples
 from ..rules.windows import convolution_windows

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...._core.dtypes import worst_value
-from ...shared.sliding.windows import Window, per_axis
+from ...sliding.windows import Window, per_axis
 from ..registry import is_one, is_ragged, rewrite
 from ..rules.windows import pool_windows
 from ..traced import slot_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...shared.sliding.recurrent import recur_from_start
+from ...sliding.recurrent import recur_from_start
 from ..registry import Shapes, rule, same
 from ..values import Call, Value
 from .windows import folded, unfolded

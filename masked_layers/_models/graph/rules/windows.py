@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...shared.sliding.windows import Window, transposed, windows_of
+from ...sliding.windows import Window, transposed, windows_of
 from ..registry import is_ragged, rule
 from ..sizes import Expr
 from ..traced import slot_of

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...._core.dtypes import worst_value
-from ...._core.slices import Slices
-from ...._kernels.primitives.weighted_sum import WeightedSum
+from ..._core.dtypes import worst_value
+from ..._core.slices import Slices
+from ..._kernels.primitives.weighted_sum import WeightedSum
 from .placement import Run
 from .spans import Span, beside, between, fill, find_spans, positions, shortest, source_of, take
 from .windows import per_axis

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._core.runtime import is_free_to_read
-from ...._core.transfers import send
-from ...._kernels.primitives.fill import Fill
+from ..._core.runtime import is_free_to_read
+from ..._core.transfers import send
+from ..._kernels.primitives.fill import Fill
 
 
 class Span(NamedTuple):

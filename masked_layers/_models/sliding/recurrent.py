@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from ...._core.runtime import has_values, is_free_to_read, scan
+from ..._core.runtime import has_values, is_free_to_read, scan
 from .spans import beside, fill, take
 
 

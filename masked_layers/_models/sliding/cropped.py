@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...._functional.boxes import crop, place
-from ...._functional.costs import costs_on
+from ..._functional.boxes import crop, place
+from ..._functional.costs import costs_on
 from .windows import Window
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...._core.alignment import as_bool
-from ...._core.checks import as_size, check_flag, check_values
-from ...._core.dtypes import cast, work_dtype, worst_value
-from ...._core.runtime import is_compiling
+from ..._core.alignment import as_bool
+from ..._core.checks import as_size, check_flag, check_values
+from ..._core.dtypes import cast, work_dtype, worst_value
+from ..._core.runtime import is_compiling
 from .spans import (
     Span,
     beside,
