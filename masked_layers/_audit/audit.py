@@ -11,10 +11,10 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_integers, check_non_negative
+from .._models.calls.containers import opened
+from .._models.calls.declaration import MaskMeans, Masks, names_in, parse, spelled
+from .._models.calls.inputs import Padding
 from .._models.forwards import MaskedForward
-from .._models.shared.containers import opened
-from .._models.shared.declaration import MaskMeans, Masks, names_in, parse, spelled
-from .._models.shared.inputs import Padding
 from .batch import Batch, PaddedAxes
 from .isolation import Isolation
 from .probes import run_probes

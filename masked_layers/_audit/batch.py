@@ -10,10 +10,10 @@ from torch import Tensor
 from .._core.checks import check_tensor
 from .._core.runtime import pytree
 from .._functional.masks import lengths_to_mask
-from .._models.shared import extents
-from .._models.shared.conventions import POSITIONS, belongs_elsewhere, counts_the_padding
-from .._models.shared.declaration import MaskMeans
-from .._models.shared.one_name import first_axes
+from .._models.calls import extents
+from .._models.calls.conventions import POSITIONS, belongs_elsewhere, counts_the_padding
+from .._models.calls.declaration import MaskMeans
+from .._models.calls.one_name import first_axes
 from .region import Region
 from .trace import Key
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from .._models.calls.declaration import MaskMeans, spelled
 from .._models.in_place import mask_model
-from .._models.shared.declaration import MaskMeans, spelled
 from .isolation import Isolation
 from .report import PaddingReport
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core.runtime import pytree
+from .._models.calls.containers import closed
 from .._models.eager.tracker import watched_by
 from .._models.sequential.container import masked_by_rule
-from .._models.shared.containers import closed
 from .._models.shared.rehearsal import is_rehearsing
 from .isolation import Isolation
 

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .calls import conventions
+from .calls.containers import opened
+from .calls.declaration import Arguments, Declaration, MaskMeans, call_with, names_in, spelled
+from .calls.extents import included, is_numbers
+from .calls.one_name import BATCH_AXES, OneName, Reading
+from .calls.samples import Samples, Terms
+from .calls.trees import holders_in, tensors_in
 from .eager.route import Objection
 from .held import Held, Memory
 from .routes import Choice, choose, explainer
-from .shared import conventions, ranks
-from .shared.containers import opened
-from .shared.declaration import Arguments, Declaration, MaskMeans, call_with, names_in, spelled
-from .shared.extents import included, is_numbers
-from .shared.one_name import BATCH_AXES, OneName, Reading
-from .shared.samples import Samples, Terms
+from .shared import ranks
 from .shared.settings import Settings
-from .shared.trees import holders_in, tensors_in
 
 if TYPE_CHECKING:
     from .graph.cache import Graphs

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from .._core import runtime
+from .calls import as_the_model
+from .calls.containers import opened
+from .calls.declaration import Declaration, MaskMeans
+from .calls.trees import tensors_in
 from .eager.apart import Apart
 from .eager.layout import UnsureError
 from .eager.tracker import current, watched_by
 from .entry import Compilable, Entry
-from .shared import as_the_model, loop
-from .shared.containers import opened
-from .shared.declaration import Declaration, MaskMeans
+from .shared import loop
 from .shared.habits import Habits, survey
 from .shared.reach import Reach
 from .shared.rehearsal import is_rehearsing
 from .shared.settings import Settings
-from .shared.trees import tensors_in
 
 
 class _Thread(threading.local):

@@ -10,19 +10,20 @@ import torch
 from torch import nn
 
 from .._core import runtime, tracing
+from .calls import as_the_model, conventions, one_name
+from .calls.declaration import call_with
+from .calls.samples import Samples
+from .calls.trees import tensors_in
 from .eager.layout import Layout
 from .eager.passes import Pass
 from .eager.route import Eager, Objection, Record
-from .shared import as_the_model, batches, conventions, loop, one_name, ranks
+from .shared import batches, loop, ranks
 from .shared.check import Check, Trial, witnesses
-from .shared.declaration import call_with
 from .shared.habits import Habits, has_batch_statistics, survey
 from .shared.norms import sound_norms
 from .shared.reach import Reach
 from .shared.rehearsal import rehearsal
-from .shared.samples import Samples
 from .shared.state import State
-from .shared.trees import tensors_in
 
 _MOST_KINDS = 64
 _WIDE = 16  # more padding, so that a small leak shows in coarse arithmetic too

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from .._core.checks import check_choice, check_flag
+from .calls.declaration import MaskMeans, is_name, parse
+from .calls.declaration import Masks as Declared
 from .explanation import Explanation
 from .forwards import AloneForward, MaskedForward
-from .shared.declaration import MaskMeans, is_name, parse
-from .shared.declaration import Masks as Declared
 from .shared.settings import IfUnsure, Settings
 from .vmap import MaskedVmap
 

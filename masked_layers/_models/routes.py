@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .calls.samples import Samples
 from .explanation import Explanation, Route
-from .shared.samples import Samples
 
 if TYPE_CHECKING:
     from .graph.cache import Graphs, Plan

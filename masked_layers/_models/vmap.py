@@ -10,13 +10,14 @@ from torch import nn
 
 from .._core import runtime
 from .._core.checks import check_flag
+from .calls import holes
+from .calls.containers import closed, opened
+from .calls.declaration import Arguments, MaskMeans, Masks, names_in, parse
+from .calls.samples import Samples, Terms
 from .explanation import Explanation
 from .routes import Choice, choose, explainer
-from .shared import holes, ranks
-from .shared.containers import closed, opened
-from .shared.declaration import Arguments, MaskMeans, Masks, names_in, parse
+from .shared import ranks
 from .shared.habits import has_batch_statistics
-from .shared.samples import Samples, Terms
 
 if TYPE_CHECKING:
     from .graph.cache import Graphs

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared.as_the_model import join_at
+from ..calls.as_the_model import join_at
+from ..calls.trees import leaves_of, mapped
 from ..shared.loop import Joined, run_each
-from ..shared.trees import leaves_of, mapped
 from ..sliding.spans import beside
 from .call import Follower
 from .layout import Factor, Layout, Lengths, Samples, UnsureError

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared import samples as shared
-from ..shared.inputs import Mask, Role
+from ..calls import samples as shared
+from ..calls.inputs import Mask, Role
 from ..sliding.spans import beside, take
 from .layout import Factor, Layout, Lengths, Samples, compressed
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..shared.extents import Extent
+from ..calls.extents import Extent
 from ..sliding.spans import positions
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..shared.declaration import call_with
-from ..shared.samples import Samples
-from ..shared.trees import holders_in, mapped, tensors_in
+from ..calls.declaration import call_with
+from ..calls.samples import Samples
+from ..calls.trees import holders_in, mapped, tensors_in
 from .apart import cut
 from .inputs import Inputs, rolled
 from .layout import Layout

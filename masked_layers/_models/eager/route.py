@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..calls.conventions import with_all_columns
+from ..calls.samples import Samples
+from ..calls.trees import tensors_in
 from ..shared import batches
 from ..shared.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
-from ..shared.conventions import with_all_columns
 from ..shared.habits import Habits, has_batch_statistics
 from ..shared.reach import Reach
 from ..shared.rehearsal import rehearsal
-from ..shared.samples import Samples
-from ..shared.trees import tensors_in
 from .doubts import Basis, Doubt, Place
 from .passes import Pass
 

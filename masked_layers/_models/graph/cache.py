@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..._core import runtime, tracing
+from ..calls.samples import Lengths, Samples
 from ..shared.habits import has_batch_statistics
 from ..shared.places import SCALARS, Values
 from ..shared.reach import Reach
 from ..shared.rehearsal import rehearsal
-from ..shared.samples import Lengths, Samples
 from ..shared.state import State
 from .capture.recording import Purpose, capture, reach_of
 from .checking import fault_of

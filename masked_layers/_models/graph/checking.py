@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ..._core import runtime
+from ..calls.samples import Samples
 from ..shared import batches
 from ..shared.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
 from ..shared.reach import Reach
 from ..shared.rehearsal import rehearsal
-from ..shared.samples import Samples
 from .capture.recording import Purpose
 from .graph import Graph
 from .lowering import Variant

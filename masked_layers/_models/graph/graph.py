@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._core.runtime import is_eager, without_autocast
 from ..._core.transfers import send
-from ..shared.samples import Lengths, Samples
-from ..shared.with_masks import Form, Outputs
+from ..calls.samples import Lengths, Samples
+from ..calls.with_masks import Form, Outputs
 from . import sizes
 from .losses import BatchLosses
 from .lowering import Lowering, Variant

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._core import tracing
 from ..._core.transfers import send
-from ..shared.samples import Lengths
+from ..calls.samples import Lengths
 from .sizes import Expr, evaluate
 from .trace import RefusalError, Slot, Step, Trace, leaves, map_arguments
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..._core import runtime
-from ..shared import as_the_model, loop, with_masks
-from ..shared.moves import placed, resized
-from ..shared.samples import Samples
-from ..shared.with_masks import Outputs
+from ..calls import as_the_model, with_masks
+from ..calls.moves import placed, resized
+from ..calls.samples import Samples
+from ..calls.with_masks import Outputs
+from ..shared import loop
 from .cache import Part, Plan
 from .capture.recording import outputs_at, run_one
 from .graph import Graph, Ran

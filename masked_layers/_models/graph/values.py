@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._core import tracing
-from ..shared.moves import resized
+from ..calls.moves import resized
 from . import sizes
 from .program import Data, Program
 from .sizes import Expr, Size

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from ..._core import runtime
 from ..._core.alignment import as_bool, with_rank
+from ..calls.as_the_model import as_given
+from ..calls.extents import read_positions
 from ..eager.inputs import batch_factors, rolled
 from ..eager.layout import Factor, Layout, compressed
 from ..eager.tracker import Tracker, watched_by
 from ..entry import Entry
 from ..forwards import check_eager
 from ..held import Held
-from ..shared.as_the_model import as_given
-from ..shared.extents import read_positions
 from ..shared.settings import Settings
 from ..sliding.spans import beside, positions
 

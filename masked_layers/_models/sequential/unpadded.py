@@ -10,7 +10,7 @@ from ..._core.runtime import has_hooks, is_eager_in_reverse_mode, is_free_to_rea
 from ..._functional.boxes import crop, place
 from ..._functional.costs import costs_on
 from ..._functional.normalization import batch_norm_of
-from ..shared.extents import Extent, read_positions
+from ..calls.extents import Extent, read_positions
 from ..sliding.placement import Placement
 from ..sliding.windows import Window, windows_of
 from .kinds import is_pointwise, is_stock

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..._core.runtime import without_save_hooks
+from ..calls.extents import Extent, is_numbers
+from ..calls.inputs import Role
+from ..calls.samples import Samples
 from ..sliding.spans import positions
-from .extents import Extent, is_numbers
-from .inputs import Role
-from .samples import Samples
 
 
 def _selected(x: Tensor, role: Role, rows: Sequence[int], count: int) -> Tensor:

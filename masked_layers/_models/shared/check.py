@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..calls.declaration import call_with
+from ..calls.samples import Samples
+from ..calls.trees import tensors_in
 from . import batches
 from .closeness import are_close, gradients_differ
-from .declaration import call_with
 from .places import Form
 from .rehearsal import Rehearsal
-from .samples import Samples
-from .trees import tensors_in
 
 Parts = list[Tensor]  # of the outputs, those that belong to one sample
 Route = Callable[[Samples], dict[int, Parts]]  # by row. Axes that it cannot place stay whole.

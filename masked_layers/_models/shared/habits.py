@@ -11,11 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._core import runtime, tracing
 from ..._nn.normalization import MaskedBatchNorm
+from ..calls.trees import holders_in, tensors_in
 from .places import Place
 from .ranks import CollectiveError
 from .reach import Reach
 from .rehearsal import Rehearsal, is_due_to_a_mode, rehearsal
-from .trees import holders_in, tensors_in
 
 _TOTALS = ("sum", "mean", "nansum", "dot", "var", "std", "trace", "mm", "linalg_vector_norm")
 

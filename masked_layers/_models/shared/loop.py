@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .moves import resized
+from ..calls.moves import resized
+from ..calls.trees import mapped
 from .norms import sound_norms
 from .places import Place, Stream
 from .state import State
-from .trees import mapped
 
 Result = TypeVar("Result")
 

@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 import masked_layers as ml
 from masked_layers._core import dtypes, tracing
+from masked_layers._models.calls.samples import Samples, Terms
 from masked_layers._models.graph.capture import recording
 from masked_layers._models.graph.lowering import Variant
 from masked_layers._models.graph.packing import varlen
 from masked_layers._models.graph.packing.estimate import Estimate
-from masked_layers._models.shared.samples import Samples, Terms
 
 from ...one_by_one import assert_matches, logged, pad
 from .test_vmap_edges import X, assert_as_the_loop, sequences

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...shared.conventions import LAST_COLUMNS
+from ...calls.conventions import LAST_COLUMNS
 from ...sliding.spans import beside, positions
 from ..call import Call, axes_of, from_right, take
 from ..layout import (

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from ...._core import runtime, tracing
 from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._nn.normalization import MaskedBatchNorm
-from ...shared.as_the_model import batch_axis, doubled_shapes
+from ...calls.as_the_model import batch_axis, doubled_shapes
+from ...calls.declaration import call_with
+from ...calls.samples import SHARED, Lengths, Samples
+from ...calls.with_masks import Outputs
 from ...shared.check import Route
-from ...shared.declaration import call_with
 from ...shared.habits import Habits, survey
 from ...shared.reach import Reach
 from ...shared.rehearsal import is_due_to_a_mode, on_scratch, rehearsal
-from ...shared.samples import SHARED, Lengths, Samples
 from ...shared.state import State
-from ...shared.with_masks import Outputs
 from ..graph import Graph
 from ..sizes import Expr, symbol
 from ..trace import RefusalError, Source, Trace

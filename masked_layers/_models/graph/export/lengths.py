@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from ...shared.samples import Lengths
+from ...calls.samples import Lengths
 from .. import sizes
 from ..graph import Graph
 from ..sizes import Expr

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ...._core import runtime
-from ...shared.containers import Shell, closed, opened
-from ...shared.declaration import Arguments, Declaration, MaskMeans, names_in
-from ...shared.extents import included, is_numbers
-from ...shared.inputs import Role
-from ...shared.moves import kept, moved, shifted
-from ...shared.samples import SHARED, Lengths, Samples, Terms, batch_first, flattened
-from ...shared.with_masks import Form
+from ...calls.containers import Shell, closed, opened
+from ...calls.declaration import Arguments, Declaration, MaskMeans, names_in
+from ...calls.extents import included, is_numbers
+from ...calls.inputs import Role
+from ...calls.moves import kept, moved, shifted
+from ...calls.samples import SHARED, Lengths, Samples, Terms, batch_first, flattened
+from ...calls.with_masks import Form
 from ...sliding.spans import find_spans
 from .. import sizes
 from ..capture.recording import Purpose, capture, outputs_at, reach_of

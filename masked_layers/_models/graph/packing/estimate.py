@@ -7,7 +7,7 @@ from typing import Any
 
 from ...._core.tracing import name_of
 from ...._functional.costs import Costs, costs_on
-from ...shared.samples import Lengths
+from ...calls.samples import Lengths
 from ..sizes import evaluate
 from ..trace import Step, Trace
 from .rowwise import needs_the_batch, rowwise_steps, skips

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..shared.habits import Habits
+from ..shared.loop import Joined, join, with_rank
+from ..shared.reach import Reach
+from ..shared.rehearsal import rehearsal
 from .extents import Extent
-from .habits import Habits
-from .loop import Joined, join, with_rank
 from .moves import placed
-from .reach import Reach
-from .rehearsal import rehearsal
 from .trees import leaves_of, mapped, tensors_in
 
 Shapes = list[torch.Size | None]

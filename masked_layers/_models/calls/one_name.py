@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .closeness import are_close
+from ..shared.closeness import are_close
+from ..shared.reach import Reach
+from ..shared.rehearsal import rehearsal
 from .containers import entries_of
 from .conventions import COVERED, belongs_elsewhere
 from .declaration import Declaration, MaskMeans, call_with
 from .extents import is_numbers, read_numbers
 from .inputs import check_mask
-from .reach import Reach
-from .rehearsal import rehearsal
 from .samples import Samples
 from .trees import tensors_in
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..shared import loop
+from ..shared.places import is_same
 from ..sliding.spans import positions
-from . import loop
 from .holes import has_hidden_holes
 from .moves import placed
-from .places import is_same
 from .samples import Lengths, Samples
 from .trees import Tree, flatten
 
