@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core.runtime import PLAIN_TYPES
-from .._models.shared.places import Form, Place, Stream, Values, is_dense, is_equal
-from .._models.shared.reach import Reach
-from .._models.shared.state import State
+from .._models.trust.places import Form, Place, Stream, Values, is_dense, is_equal
+from .._models.trust.reach import Reach
+from .._models.trust.state import State
 
 
 def _places_in(model: nn.Module, *others: object) -> list[Place]:

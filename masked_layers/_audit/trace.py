@@ -15,7 +15,7 @@ from .._core.runtime import pytree
 from .._models.calls.containers import closed
 from .._models.eager.tracker import watched_by
 from .._models.sequential.container import masked_by_rule
-from .._models.shared.rehearsal import is_rehearsing
+from .._models.trust.rehearsal import is_rehearsing
 from .isolation import Isolation
 
 

@@ -17,8 +17,8 @@ from .calls.trees import holders_in, tensors_in
 from .eager.route import Objection
 from .held import Held, Memory
 from .routes import Choice, choose, explainer
-from .shared import ranks
 from .shared.settings import Settings
+from .trust import ranks
 
 if TYPE_CHECKING:
     from .graph.cache import Graphs

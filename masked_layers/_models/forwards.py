@@ -20,9 +20,9 @@ from .eager.tracker import current, watched_by
 from .entry import Compilable, Entry
 from .shared import loop
 from .shared.habits import Habits, survey
-from .shared.reach import Reach
-from .shared.rehearsal import is_rehearsing
 from .shared.settings import Settings
+from .trust.reach import Reach
+from .trust.rehearsal import is_rehearsing
 
 
 class _Thread(threading.local):

@@ -17,13 +17,14 @@ from .calls.trees import tensors_in
 from .eager.layout import Layout
 from .eager.passes import Pass
 from .eager.route import Eager, Objection, Record
-from .shared import batches, loop, ranks
-from .shared.check import Check, Trial, witnesses
+from .shared import loop
 from .shared.habits import Habits, has_batch_statistics, survey
 from .shared.norms import sound_norms
-from .shared.reach import Reach
-from .shared.rehearsal import rehearsal
-from .shared.state import State
+from .trust import batches, ranks
+from .trust.check import Check, Trial, witnesses
+from .trust.reach import Reach
+from .trust.rehearsal import rehearsal
+from .trust.state import State
 
 _MOST_KINDS = 64
 _WIDE = 16  # more padding, so that a small leak shows in coarse arithmetic too

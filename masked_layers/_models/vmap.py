@@ -16,8 +16,8 @@ from .calls.declaration import Arguments, MaskMeans, Masks, names_in, parse
 from .calls.samples import Samples, Terms
 from .explanation import Explanation
 from .routes import Choice, choose, explainer
-from .shared import ranks
 from .shared.habits import has_batch_statistics
+from .trust import ranks
 
 if TYPE_CHECKING:
     from .graph.cache import Graphs

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from ..._models.shared.places import Place
-from ..._models.shared.state import State
+from ..._models.trust.places import Place
+from ..._models.trust.state import State
 from ..batch import Sample
 from ..compare import Shapes
 from ..trace import Call, Observer

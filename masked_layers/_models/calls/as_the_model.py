@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..shared.habits import Habits
 from ..shared.loop import Joined, join, with_rank
-from ..shared.reach import Reach
-from ..shared.rehearsal import rehearsal
+from ..trust.reach import Reach
+from ..trust.rehearsal import rehearsal
 from .extents import Extent
 from .moves import placed
 from .trees import leaves_of, mapped, tensors_in

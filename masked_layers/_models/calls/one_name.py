@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..shared.closeness import are_close
-from ..shared.reach import Reach
-from ..shared.rehearsal import rehearsal
+from ..trust.closeness import are_close
+from ..trust.reach import Reach
+from ..trust.rehearsal import rehearsal
 from .containers import entries_of
 from .conventions import COVERED, belongs_elsewhere
 from .declaration import Declaration, MaskMeans, call_with

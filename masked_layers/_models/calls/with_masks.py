@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..shared import loop
-from ..shared.places import is_same
 from ..sliding.spans import positions
+from ..trust.places import is_same
 from .holes import has_hidden_holes
 from .moves import placed
 from .samples import Lengths, Samples

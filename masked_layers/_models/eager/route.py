@@ -10,11 +10,11 @@ from torch import nn
 from ..calls.conventions import with_all_columns
 from ..calls.samples import Samples
 from ..calls.trees import tensors_in
-from ..shared import batches
-from ..shared.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
 from ..shared.habits import Habits, has_batch_statistics
-from ..shared.reach import Reach
-from ..shared.rehearsal import rehearsal
+from ..trust import batches
+from ..trust.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
+from ..trust.reach import Reach
+from ..trust.rehearsal import rehearsal
 from .doubts import Basis, Doubt, Place
 from .passes import Pass
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from ..._core import runtime, tracing
 from ..calls.samples import Lengths, Samples
 from ..shared.habits import has_batch_statistics
-from ..shared.places import SCALARS, Values
-from ..shared.reach import Reach
-from ..shared.rehearsal import rehearsal
-from ..shared.state import State
+from ..trust.places import SCALARS, Values
+from ..trust.reach import Reach
+from ..trust.rehearsal import rehearsal
+from ..trust.state import State
 from .capture.recording import Purpose, capture, reach_of
 from .checking import fault_of
 from .graph import Graph, Ran

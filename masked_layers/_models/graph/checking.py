@@ -8,10 +8,10 @@ import torch
 
 from ..._core import runtime
 from ..calls.samples import Samples
-from ..shared import batches
-from ..shared.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
-from ..shared.reach import Reach
-from ..shared.rehearsal import rehearsal
+from ..trust import batches
+from ..trust.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
+from ..trust.reach import Reach
+from ..trust.rehearsal import rehearsal
 from .capture.recording import Purpose
 from .graph import Graph
 from .lowering import Variant

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._core.tracing import name_of
-from ..shared.chance import is_random
+from ..trust.chance import is_random
 from . import sizes
 from .trace import Slot, Source, Trace, map_arguments
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.runtime import PLAIN_TYPES, example_size
-from ..shared.closeness import are_close
-from ..shared.reach import Reach
-from ..shared.rehearsal import rehearsal
+from ..trust.closeness import are_close
+from ..trust.reach import Reach
+from ..trust.rehearsal import rehearsal
 
 Run = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 

@@ -12,10 +12,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._core import runtime, tracing
 from ..._nn.normalization import MaskedBatchNorm
 from ..calls.trees import holders_in, tensors_in
-from .places import Place
-from .ranks import CollectiveError
-from .reach import Reach
-from .rehearsal import Rehearsal, is_due_to_a_mode, rehearsal
+from ..trust.places import Place
+from ..trust.ranks import CollectiveError
+from ..trust.reach import Reach
+from ..trust.rehearsal import Rehearsal, is_due_to_a_mode, rehearsal
 
 _TOTALS = ("sum", "mean", "nansum", "dot", "var", "std", "trace", "mm", "linalg_vector_norm")
 

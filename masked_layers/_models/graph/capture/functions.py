@@ -17,8 +17,8 @@ from ...._core.runtime import pad_packed, pytree
 from ...._core.symbols import SYMBOLIC
 from ...._core.tracing import overloads, paused
 from ...shared.norms import batch_norm
-from ...shared.rehearsal import RECURRENT
 from ...sliding.windows import per_axis
+from ...trust.rehearsal import RECURRENT
 from ..registry import is_ragged
 from ..rewrites.making import one_hot, scalar
 from ..rewrites.moving import unfold

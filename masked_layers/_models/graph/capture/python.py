@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ...._core.symbols import SYMBOLIC
-from ...shared.places import Attributes
-from ...shared.reach import CACHED, Reach
+from ...trust.places import Attributes
+from ...trust.reach import CACHED, Reach
 from ..traced import Traced
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...._core import tracing
 from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._core.tracing import Operator, name_of
-from ...shared.chance import is_random, without_chance
+from ...trust.chance import is_random, without_chance
 from .. import formulas, rewrites, rules
 from ..registry import BY_SAMPLE, REWRITES, Rule, Shapes
 from ..sizes import Expr

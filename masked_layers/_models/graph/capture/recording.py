@@ -17,11 +17,11 @@ from ...calls.as_the_model import batch_axis, doubled_shapes
 from ...calls.declaration import call_with
 from ...calls.samples import SHARED, Lengths, Samples
 from ...calls.with_masks import Outputs
-from ...shared.check import Route
 from ...shared.habits import Habits, survey
-from ...shared.reach import Reach
-from ...shared.rehearsal import is_due_to_a_mode, on_scratch, rehearsal
-from ...shared.state import State
+from ...trust.check import Route
+from ...trust.reach import Reach
+from ...trust.rehearsal import is_due_to_a_mode, on_scratch, rehearsal
+from ...trust.state import State
 from ..graph import Graph
 from ..sizes import Expr, symbol
 from ..trace import RefusalError, Source, Trace
