@@ -9,11 +9,12 @@ from typing import Any
 _MOVED = {
     "_graph.portable": {"captured_again": "_models.graph.export.portable"},
     "_graph.vmap": {"MaskedVmap": "_models.vmap"},
+    "_models.shared.settings": {"Settings": "_models.settings"},
     "_stock.model": {"MaskedForward": "_models.forwards"},
     "_stock.sequential": {"MaskedSequential": "_models.sequential.container"},
     "_tracking.model": {"AloneForward": "_models.forwards", "MaskedForward": "_models.forwards"},
-    "_tracking.settings": {"Settings": "_models.shared.settings"},
-    "_tracking.tracker": {"Settings": "_models.shared.settings"},
+    "_tracking.settings": {"Settings": "_models.settings"},
+    "_tracking.tracker": {"Settings": "_models.settings"},
 }
 
 

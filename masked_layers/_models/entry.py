@@ -17,7 +17,7 @@ from .calls.trees import holders_in, tensors_in
 from .eager.route import Objection
 from .held import Held, Memory
 from .routes import Choice, choose, explainer
-from .shared.settings import Settings
+from .settings import Settings
 from .trust import ranks
 
 if TYPE_CHECKING:

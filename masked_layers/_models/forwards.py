@@ -18,9 +18,9 @@ from .eager.apart import Apart
 from .eager.layout import UnsureError
 from .eager.tracker import current, watched_by
 from .entry import Compilable, Entry
-from .shared import loop
-from .shared.habits import Habits, survey
-from .shared.settings import Settings
+from .loop import each as loop
+from .loop.habits import Habits, survey
+from .settings import Settings
 from .trust.reach import Reach
 from .trust.rehearsal import is_rehearsing
 

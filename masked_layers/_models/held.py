@@ -17,11 +17,11 @@ from .calls.trees import tensors_in
 from .eager.layout import Layout
 from .eager.passes import Pass
 from .eager.route import Eager, Objection, Record
-from .shared import loop
-from .shared.habits import Habits, has_batch_statistics, survey
-from .shared.norms import sound_norms
+from .loop import each as loop
+from .loop.habits import Habits, has_batch_statistics, survey
 from .trust import batches, ranks
 from .trust.check import Check, Trial, witnesses
+from .trust.norms import sound_norms
 from .trust.reach import Reach
 from .trust.rehearsal import rehearsal
 from .trust.state import State

@@ -13,7 +13,7 @@ from .calls.declaration import MaskMeans, is_name, parse
 from .calls.declaration import Masks as Declared
 from .explanation import Explanation
 from .forwards import AloneForward, MaskedForward
-from .shared.settings import IfUnsure, Settings
+from .settings import IfUnsure, Settings
 from .vmap import MaskedVmap
 
 Model = TypeVar("Model", bound=nn.Module)

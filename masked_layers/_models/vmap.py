@@ -15,8 +15,8 @@ from .calls.containers import closed, opened
 from .calls.declaration import Arguments, MaskMeans, Masks, names_in, parse
 from .calls.samples import Samples, Terms
 from .explanation import Explanation
+from .loop.habits import has_batch_statistics
 from .routes import Choice, choose, explainer
-from .shared.habits import has_batch_statistics
 from .trust import ranks
 
 if TYPE_CHECKING:

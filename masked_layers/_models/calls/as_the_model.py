@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared.habits import Habits
-from ..shared.loop import Joined, join, with_rank
+from ..loop.each import Joined, join, with_rank
+from ..loop.habits import Habits
 from ..trust.reach import Reach
 from ..trust.rehearsal import rehearsal
 from .extents import Extent

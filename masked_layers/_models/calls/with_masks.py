@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..shared import loop
+from ..loop import each as loop
 from ..sliding.spans import positions
 from ..trust.places import is_same
 from .holes import has_hidden_holes

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..calls.as_the_model import join_at
 from ..calls.trees import leaves_of, mapped
-from ..shared.loop import Joined, run_each
+from ..loop.each import Joined, run_each
 from ..sliding.spans import beside
 from .call import Follower
 from .layout import Factor, Layout, Lengths, Samples, UnsureError

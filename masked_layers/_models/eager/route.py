@@ -10,7 +10,7 @@ from torch import nn
 from ..calls.conventions import with_all_columns
 from ..calls.samples import Samples
 from ..calls.trees import tensors_in
-from ..shared.habits import Habits, has_batch_statistics
+from ..loop.habits import Habits, has_batch_statistics
 from ..trust import batches
 from ..trust.check import FOR_STATISTICS, MORE, Check, Parts, Trial, witnesses
 from ..trust.reach import Reach

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._core import runtime, tracing
 from ..calls.samples import Lengths, Samples
-from ..shared.habits import has_batch_statistics
+from ..loop.habits import has_batch_statistics
 from ..trust.places import SCALARS, Values
 from ..trust.reach import Reach
 from ..trust.rehearsal import rehearsal

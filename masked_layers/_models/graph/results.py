@@ -11,7 +11,7 @@ from ..calls import as_the_model, with_masks
 from ..calls.moves import placed, resized
 from ..calls.samples import Samples
 from ..calls.with_masks import Outputs
-from ..shared import loop
+from ..loop import each as loop
 from .cache import Part, Plan
 from .capture.recording import outputs_at, run_one
 from .graph import Graph, Ran

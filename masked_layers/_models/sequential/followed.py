@@ -16,7 +16,7 @@ from ..eager.tracker import Tracker, watched_by
 from ..entry import Entry
 from ..forwards import check_eager
 from ..held import Held
-from ..shared.settings import Settings
+from ..settings import Settings
 from ..sliding.spans import beside, positions
 
 Masked = tuple[Tensor, Tensor]

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..._core import runtime, tracing
-from ..shared.norms import batch_norm
 from . import ranks
 from .chance import is_random, without_chance
+from .norms import batch_norm
 from .places import Form, Place, Stream, Values, is_dense
 from .reach import Reach
 from .state import State

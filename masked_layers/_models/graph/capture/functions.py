@@ -16,8 +16,8 @@ from ...._core.dtypes import widest_float
 from ...._core.runtime import pad_packed, pytree
 from ...._core.symbols import SYMBOLIC
 from ...._core.tracing import overloads, paused
-from ...shared.norms import batch_norm
 from ...sliding.windows import per_axis
+from ...trust.norms import batch_norm
 from ...trust.rehearsal import RECURRENT
 from ..registry import is_ragged
 from ..rewrites.making import one_hot, scalar

@@ -17,7 +17,7 @@ from ...calls.as_the_model import batch_axis, doubled_shapes
 from ...calls.declaration import call_with
 from ...calls.samples import SHARED, Lengths, Samples
 from ...calls.with_masks import Outputs
-from ...shared.habits import Habits, survey
+from ...loop.habits import Habits, survey
 from ...trust.check import Route
 from ...trust.reach import Reach
 from ...trust.rehearsal import is_due_to_a_mode, on_scratch, rehearsal

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ..calls.moves import resized
 from ..calls.trees import mapped
+from ..trust.norms import sound_norms
 from ..trust.places import Place, Stream
 from ..trust.state import State
-from .norms import sound_norms
 
 Result = TypeVar("Result")
 
