@@ -18,6 +18,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils import _pytree, checkpoint
 
+from .patches import intercepted
+
 PLAIN_TYPES = (Tensor, nn.Parameter)
 TORCH_LIBRARY = torch._C.__file__
 FREED = (
@@ -378,18 +380,10 @@ def checkpoints_by(
     return _patched(around=around)
 
 
-@contextmanager
-def gradients_by(own: Callable[..., Any]) -> Iterator[None]:
+def gradients_by(own: Callable[..., Any]) -> AbstractContextManager[None]:
     """This thread's `torch.func.grad` calls `own(function, argnums, has_aux, args, kwargs)`."""
-    transforms: Any = torch._functorch.eager_transforms
-    stock, thread = transforms.grad_and_value_impl, threading.get_ident()
-    transforms.grad_and_value_impl = lambda *a: (own if threading.get_ident() == thread else stock)(
-        *a
-    )
-    try:
-        yield
-    finally:
-        transforms.grad_and_value_impl = stock
+    transforms = torch._functorch.eager_transforms
+    return intercepted(transforms, "grad_and_value_impl", lambda _, *args: own(*args))
 
 
 def _script_stand_in(stock: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .patches import intercepted
 
 Operator = torch._ops.OpOverload
 below_autograd = torch._C._AutoDispatchBelowAutograd  # where composite operators stay whole
@@ -166,16 +167,14 @@ def recording(libraries: Collection[str] | None) -> Iterator[None]:
     Those are names of packages, or None for all code.
     """
 
-    def is_compiling() -> bool:
-        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        is_told = libraries is None or package in libraries
-        return (is_told and threading.get_ident() == thread) or before()
+    def is_compiling(stock: Callable[[], bool]) -> bool:
+        package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+        return libraries is None or package in libraries or stock()
 
-    thread, before = threading.get_ident(), torch.compiler.is_compiling
-    with ExitStack() as undo:
-        undo.enter_context(below_autograd())
-        views = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-        undo.enter_context(torch._C._ExcludeDispatchKeyGuard(views))
-        undo.callback(setattr, torch.compiler, "is_compiling", before)
-        torch.compiler.is_compiling = is_compiling
+    views = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+    with (
+        below_autograd(),
+        torch._C._ExcludeDispatchKeyGuard(views),
+        intercepted(torch.compiler, "is_compiling", is_compiling),
+    ):
         yield

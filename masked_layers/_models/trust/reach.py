@@ -58,6 +58,12 @@ def _is_machinery(module: str) -> bool:
     return is_library or package in sys.stdlib_module_names
 
 
+def _is_machinerys_class(kind: type) -> bool:
+    """`make_dataclass` and `types.new_class` put a user's class into the module `types`."""
+    is_made = kind.__module__ == "types" and kind.__name__ not in vars(types)
+    return _is_machinery(str(kind.__module__)) and not is_made
+
+
 def _names_in(code: types.CodeType) -> set[str]:
     return {*code.co_names, *(own for own in code.co_consts if isinstance(own, str))}
 
@@ -105,9 +111,13 @@ class Reach:
     def has_named(self, name: str) -> bool:
         return name in self._names
 
-    def code_that_names(self, *names: str) -> list[tuple[types.CodeType, dict[str, Any]]]:
-        """Each with its globals."""
-        return [own[:2] for own in self._codes.values() if {*names} <= {*own[0].co_names}]
+    def code_that_names(self, name: str) -> list[tuple[types.CodeType, dict[str, Any]]]:
+        """Returns such code of the model's own that has run, each with its globals."""
+        return [
+            (code, namespace)
+            for code, namespace, _ in self._codes.values()
+            if name in code.co_names and not namespace.get("__name__", "").startswith(_LAYERS)
+        ]
 
     def is_sharded(self) -> bool:
         """Whether a run gathers parameters from other ranks."""
@@ -234,7 +244,7 @@ class Reach:
             for base in value.__mro__:
                 if base is not value:
                     self._waiting.append((base.__name__, base))
-            if not (_is_machinery(str(value.__module__)) or value.__module__.startswith(_LAYERS)):
+            if not (_is_machinerys_class(value) or value.__module__.startswith(_LAYERS)):
                 self._visit_attributes(value.__name__, value)
         elif kind is types.FunctionType:
             self._visit_function(value)
@@ -290,7 +300,7 @@ class Reach:
             place = (value, "training")
             self._keep(Place("training", partial(getattr, *place), partial(setattr, *place)))
             return
-        if _is_machinery(str(kind.__module__)) and not issubclass(kind, _SEARCHED):
+        if _is_machinerys_class(kind) and not issubclass(kind, _SEARCHED):
             if kind.__module__ == "collections":  # such as a ChainMap
                 self._waiting += [(name, own) for own in vars(value).values()]
             elif kind.__module__.startswith("masked_layers."):  # which may stand in for a forward

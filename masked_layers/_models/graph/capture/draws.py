@@ -2,11 +2,11 @@
 
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
+
+from ...._core.patches import intercepted
 
 DRAWS = "it draws random numbers from Python or NumPy"
 _USES = """eq ne le gt ge bool float int index hash repr format neg abs round array
@@ -32,19 +32,12 @@ for _name in _USES.split():
 
 @contextmanager
 def draws_held_back(refuse: Callable[[str], Exception]) -> Iterator[None]:
-    thread = threading.get_ident()
-
     def draw(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        is_plain = (
-            threading.get_ident() == thread
-            and not kwargs
-            and all(type(n) in (int, float) for n in args)
-        )
+        is_plain = not kwargs and all(type(n) in (int, float) for n in args)
         return _Draw(refuse) if is_plain and args in ((), (0, 1)) else stock(*args, **kwargs)
 
     with ExitStack() as undo:
         for module in filter(None, (random, sys.modules.get("numpy.random"))):
             for name in ("random", "uniform"):
-                undo.callback(setattr, module, name, stock := getattr(module, name))
-                setattr(module, name, partial(draw, stock))
+                undo.enter_context(intercepted(module, name, draw))
         yield

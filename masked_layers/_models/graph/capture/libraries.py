@@ -11,6 +11,7 @@ import einops
 import torch
 from torch import Tensor
 
+from ...._core.patches import intercepted
 from ..traced import Traced
 
 # These are told that they are being compiled, and then read no values. Other code is not, since
@@ -49,7 +50,6 @@ def _by_einops(
 def symbolic_einx() -> Iterator[None]:
     with ExitStack() as undo:
         for name in _ENTRY_BY_ENTRY.split() if (einx := sys.modules.get("einx")) else ():
-            if (stock := getattr(einx, name, None)) is not None:
-                undo.callback(setattr, einx, name, stock)
-                setattr(einx, name, partial(_by_einops, name, stock))
+            if hasattr(einx, name):
+                undo.enter_context(intercepted(einx, name, partial(_by_einops, name)))
         yield

@@ -5,11 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
+from ...._core.patches import intercepted
 from ...._core.symbols import SYMBOLIC
 from ...trust.places import Attributes
 from ...trust.reach import CACHED, Reach
@@ -47,8 +49,24 @@ def _range(*args: Any) -> Any:
     return range(start, start + int((stop - start + step - 1) // step) * step, step)
 
 
+def _plain_like(value: Any) -> Any:
+    """Returns a number of the kind that a size stands for, and any other value as it is."""
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return kinds[type(value)]() if type(value) in kinds else value
+
+
 def _type(*args: Any) -> Any:
-    return torch.Tensor if len(args) == 1 and isinstance(args[0], Traced) else type(*args)
+    if len(args) == 1 and isinstance(args[0], Traced):
+        return torch.Tensor
+    return type(*map(_plain_like, args))
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(_plain_like(value), kinds) or isinstance(value, kinds)
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Traced) and value.ndim else len(value)
 
 
 class _StandIn(type):
@@ -81,7 +99,8 @@ _CONVERTING = {
     ),
     "range": _stand_in(_range, range),
 }
-_TYPE = _stand_in(_type, type)
+# Nothing tells a size that it is asked these, so all of the model's code that names one gets ours.
+_ASKING = {"type": _stand_in(_type, type), "isinstance": _isinstance, "len": _len}
 
 
 class _PrivateName(str):
@@ -102,20 +121,12 @@ def _symbolic_log(number: Any, base: float = math.e) -> Any:
     return torch.sym_float(number).__sym_log2__() / math.log2(base)
 
 
-class _Either:
-    """A function that does as before, unless it is given a size or a tensor of the capture."""
-
-    def __init__(self, plain: Any, symbolic: Callable[..., Any]) -> None:
-        self.__wrapped__, self._symbolic = plain, symbolic
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = [*args, *kwargs.values()]
-        given += [own for value in given if isinstance(value, tuple) for own in value]
-        is_symbolic = any(isinstance(value, (*SYMBOLIC, Traced)) for value in given)
-        return (self._symbolic if is_symbolic else self.__wrapped__)(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
+def _either(symbolic: Callable[..., Any], stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls the stock function, unless it is given a size or a tensor of the capture."""
+    given = [*args, *kwargs.values()]
+    given += [own for value in given if isinstance(value, tuple) for own in value]
+    is_symbolic = any(isinstance(value, (*SYMBOLIC, Traced)) for value in given)
+    return (symbolic if is_symbolic else stock)(*args, **kwargs)
 
 
 def _replacements(reach: Reach) -> Iterator[tuple[dict[str, Any], str, Callable[..., Any]]]:
@@ -151,11 +162,12 @@ def symbolic_python(conversions: Collection[Conversion], reach: Reach) -> Iterat
     """On plain numbers, and so for any other thread, each function does as before."""
     with ExitStack() as undo:
         for table, name, symbolic in _replacements(reach):
-            undo.callback(table.__setitem__, name, table[name])
-            table[name] = _Either(table[name], symbolic)
-        lines = {own.line for own in conversions}
+            undo.enter_context(intercepted(table, name, partial(_either, symbolic)))
+        lines: set[Any] = {own.line for own in conversions}
         for name, stand_in in _CONVERTING.items():
             _hide(undo, name, stand_in, [own.namespace for own in conversions], lines)
-        asking = reach.code_that_names("type", "Tensor")
-        _hide(undo, "type", _TYPE, [own for _, own in asking], {(code, None) for code, _ in asking})
+        for name, function in _ASKING.items():
+            asking = reach.code_that_names(name)
+            lines = {(code, None) for code, _ in asking}
+            _hide(undo, name, function, [namespace for _, namespace in asking], lines)
         yield

@@ -1,0 +1,86 @@
+"""Replacing a function of another library for one thread, and for a while.
+
+Other threads get the stock function meanwhile. So does code that has kept a reference to the
+stand-in, such as a module that was imported in that time.
+"""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+Key = tuple[int, str]
+
+
+class _Replacements(threading.local):
+    def __init__(self) -> None:
+        self.by_key: dict[Key, Callable[..., Any] | None] = {}
+
+
+class ForkSafeLock:
+    """A reentrant lock that a forked process finds free, whoever held it in the parent."""
+
+    def __init__(self) -> None:
+        self._renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def held(self) -> Any:
+        return self._lock
+
+
+_thread, _patching, _users = _Replacements(), ForkSafeLock(), Counter[Key]()
+
+
+class _StandIn:
+    def __init__(self, stock: Any, key: Key) -> None:
+        self.__wrapped__, self._key = stock, key
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (replacement := _thread.by_key.get(self._key)) is None:
+            return self.__wrapped__(*args, **kwargs)
+        return replacement(self.__wrapped__, *args, **kwargs)
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+
+@contextmanager
+def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Makes this thread's `owner.name(*args)` call `replacement(stock, *args)`.
+
+    `owner` is a Python module, its table of globals, or a class.
+    """
+    table = owner if isinstance(owner, dict) else vars(owner)
+    key = id(owner if isinstance(owner, type) else table), name
+
+    def put(value: Any) -> None:
+        setattr(owner, name, value) if isinstance(owner, type) else table.update({name: value})
+
+    with _patching.held():
+        _users[key] += 1
+        if not (type(table[name]) is _StandIn and table[name]._key == key):
+            put(_StandIn(table[name], key))
+    outer, _thread.by_key[key] = _thread.by_key.get(key), replacement
+    try:
+        yield
+    finally:
+        _thread.by_key[key] = outer
+        with _patching.held():
+            _users[key] -= 1
+            if not _users[key] and type(table.get(name)) is _StandIn:
+                put(table[name].__wrapped__)
+
+
+def stock_of(function: Any) -> Any:
+    """Returns what a stand-in has replaced, and any other value as it is."""
+    return function.__wrapped__ if type(function) is _StandIn else function
