@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._core.alignment import check_device, fits, including_all
 from .._core.checks import check_tensor, check_values
@@ -22,6 +23,12 @@ from .reductions import masked_mean
 
 Parameters = tuple[Tensor | None, Tensor | None]  # weight and bias, [C]
 Running = tuple[Tensor, Tensor]  # mean and variance, [C]
+
+
+class Ranks(NamedTuple):
+    """The processes that share a batch norm's statistics. A group of None is all of them."""
+
+    group: ProcessGroup
 
 
 class Statistics(NamedTuple):
@@ -93,8 +100,10 @@ def track(running: Running, batch: Statistics, rate: Tensor | float) -> None:
 
 
 def batch_norm(
-    x: Tensor, mask: Tensor, affine: Parameters, eps: float
+    x: Tensor, mask: Tensor, affine: Parameters, eps: float, ranks: Ranks | None = None
 ) -> tuple[Tensor, Statistics]:
+    if ranks is not None and world_size(ranks.group) > 1:
+        return _batch_norm_over_ranks(x, mask, affine, eps, ranks.group)
     result, *statistics = _normalise(x, mask, (0,), _over_channels(affine, -1), eps, True)
     return result, _unbiased(*statistics)
 
@@ -117,14 +126,21 @@ def _batch_norm_over_ranks(
 
 
 def batch_norm_of(layer: Any, x: Tensor, mask: Tensor, is_synced: bool) -> Tensor:
-    """The forward of a layer with the attributes of torch's batch norms."""
+    """The forward of a layer with the attributes of torch's batch norms.
+
+    A function mode sees it as one call, so that a masked model can give it the whole batch.
+    """
+    if not torch.compiler.is_dynamo_compiling() and has_torch_function_unary(x):
+        return handle_torch_function(batch_norm_of, (x,), layer, x, mask, is_synced)
+    return normalise_batch(layer, x, mask, is_synced)
+
+
+def normalise_batch(layer: Any, x: Tensor, mask: Tensor, is_synced: bool) -> Tensor:
     affine, running = (layer.weight, layer.bias), (layer.running_mean, layer.running_var)
     if not layer.training and layer.running_mean is not None:
         return normalise_by(x, mask, running, affine, layer.eps)
-    if layer.training and is_synced and world_size(layer.process_group) > 1:
-        result, batch = _batch_norm_over_ranks(x, mask, affine, layer.eps, layer.process_group)
-    else:
-        result, batch = batch_norm(x, mask, affine, layer.eps)
+    ranks = Ranks(layer.process_group) if layer.training and is_synced else None
+    result, batch = batch_norm(x, mask, affine, layer.eps, ranks)
     if layer.training and layer.track_running_stats:
         layer.num_batches_tracked.add_(batch.is_usable.any())
         rate = layer.momentum

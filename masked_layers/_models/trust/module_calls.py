@@ -1,0 +1,56 @@
+"""Calling a module hook by hook, so that a rehearsal or the loop can decide what each does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core import hooks, tracing
+from ..._core.alignment import including_all
+from ..._core.hooks import Hook, Passage
+from ..._core.runtime import BatchNorm, pytree
+from ..._functional.normalization import batch_norm_of
+
+Pass = Callable[[Hook, Passage], Passage]
+
+
+def _is_our_batch_norm(module: Any) -> bool:
+    """torch's own would call other ranks, or read its counter."""
+    forward = type(module).forward
+    is_counting = forward is BatchNorm.forward and module.momentum is None
+    return module.training and (is_counting or forward is nn.SyncBatchNorm.forward)
+
+
+def call_module(module: nn.Module, passage: Passage, run_hook: Pass) -> Any:
+    """Returns the module's result. Some batch norms become one call that a function mode sees."""
+    if hooks.is_lazy(module):
+        with tracing.unwatched(), torch.no_grad():
+            hooks.set_up_lazily(module, passage.args, passage.kwargs)
+    around = hooks.hooks_of(module)
+    for hook in around:
+        passage = run_hook(hook, passage) if hook.is_before else passage
+    if _is_our_batch_norm(module):
+        (x,) = (*passage.args, *passage.kwargs.values())
+        result = batch_norm_of(module, x, including_all(x), isinstance(module, nn.SyncBatchNorm))
+    else:
+        result = hooks.inner_forward(module)(*passage.args, **passage.kwargs)
+    passage = passage._replace(result=result)
+    for hook in around:
+        passage = passage if hook.is_before else run_hook(hook, passage)
+    return passage.result
+
+
+def with_fetched_dtypes(hook: Hook, passage: Passage) -> Passage:
+    """Does to the values what a hook that fetches weights would do, and nothing for any other."""
+    if hook.purpose is not hooks.Purpose.WEIGHTS:
+        return passage
+    form = hooks.fetched_as(hook.module)
+
+    def cast(x: Tensor) -> Tensor:
+        dtype = form.inputs if hook.is_before else form.outputs
+        return x.to(dtype) if dtype and x.is_floating_point() else x
+
+    if hook.is_before:
+        return Passage(*pytree.tree_map_only(Tensor, cast, (passage.args, passage.kwargs)))
+    return passage._replace(result=pytree.tree_map_only(Tensor, cast, passage.result))
