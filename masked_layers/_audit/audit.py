@@ -1,7 +1,6 @@
 """The audit's two entry points."""
 
 import inspect
-import time
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -114,7 +113,7 @@ def audit_padding(
             f"segments must have the mask's shape {[*first.shape]}, got {[*ids.shape]}."
         )
     name = mask if isinstance(mask, str) else _free_keyword(model, inputs)
-    state, start = Isolation(model, first.device), time.monotonic()
+    state = Isolation(model, first.device)
     # A mask that the model does not take is only the audit's to read.
     with (
         state.isolated(),
@@ -135,7 +134,7 @@ def audit_padding(
         ways = [spelled_out] if declared or padded_axes else [name, spelled_out]
         added = name if isinstance(mask, Tensor) else None
         with state.isolated():
-            Trials(state, report, again, ways, added, mask_means, time.monotonic() - start).advise()
+            Trials(state, report, again, ways, added, mask_means).advise()
     return report
 
 

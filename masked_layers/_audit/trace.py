@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._core.runtime import pytree
 from .._models.calls.containers import closed
-from .._models.eager.tracker import watched_by
+from .._models.forwards import is_masked
 from .._models.sequential.container import masked_by_rule
 from .._models.trust.rehearsal import is_rehearsing
 from .isolation import Isolation
@@ -77,6 +77,8 @@ class Call:
 class Observer:
     """Is shown the tensors of each call as it happens, before any in-place change to them."""
 
+    looks_into_masked_models = False  # whose graphs would be captured anew for its hooks
+
     def __init__(self) -> None:
         self.running: list[Call] = []  # after an exception, the calls that it interrupted
         self.is_paused = False
@@ -108,20 +110,21 @@ def trace(state: Isolation, inputs: Mapping[str, Any], observer: Observer) -> Ca
             numbers[path] += 1
             running[-1].children.append(call)
             running.append(call)
-            with watched_by(None):  # or mask_model would mask the observer's own work
-                observer.enter(call, find_tensors((args, kwargs)))
+            observer.enter(call, find_tensors((args, kwargs)))
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         if not (observer.is_paused or is_rehearsing()):
             while running[-1].module is not module:  # the model caught a child's exception
                 running.pop()
-            with watched_by(None):
-                observer.leave(running[-1], find_tensors(output))
+            observer.leave(running[-1], find_tensors(output))
             running.pop()
 
     inputs = pytree.tree_map_only(Tensor, torch.clone, dict(inputs))
     root = Call("", model, 0)
     unhooked = {model, *masked_by_rule(model)}  # a hook would change how these are run
+    for module in () if observer.looks_into_masked_models else model.modules():
+        if is_masked(module):
+            unhooked.update(part for part in module.modules() if part is not module)
     with state.scratch(), ExitStack() as hooks:
         for path, module in model.named_modules():
             if module not in unhooked and not isinstance(module, torch.jit.ScriptModule):

@@ -39,8 +39,8 @@ _thread, _patching, _users = _Replacements(), ForkSafeLock(), Counter[Key]()
 
 
 class _StandIn:
-    def __init__(self, stock: Any, key: Key) -> None:
-        self.__wrapped__, self._key = stock, key
+    def __init__(self, stock: Any, key: Key, is_inherited: bool) -> None:
+        self.__wrapped__, self._key, self.is_inherited = stock, key, is_inherited
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (replacement := _thread.by_key.get(self._key)) is None:
@@ -60,16 +60,18 @@ def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Itera
 
     `owner` is a Python module, its table of globals, or a class.
     """
+    is_class = isinstance(owner, type)
     table = owner if isinstance(owner, dict) else vars(owner)
-    key = id(owner if isinstance(owner, type) else table), name
+    key = id(owner if is_class else table), name
 
     def put(value: Any) -> None:
-        setattr(owner, name, value) if isinstance(owner, type) else table.update({name: value})
+        setattr(owner, name, value) if is_class else table.update({name: value})
 
     with _patching.held():
         _users[key] += 1
-        if not (type(table[name]) is _StandIn and table[name]._key == key):
-            put(_StandIn(table[name], key))
+        if not (type(table.get(name)) is _StandIn and table[name]._key == key):
+            stock = getattr(owner, name) if is_class else table[name]
+            put(_StandIn(stock, key, is_inherited=name not in table))
     outer, _thread.by_key[key] = _thread.by_key.get(key), replacement
     try:
         yield
@@ -78,9 +80,5 @@ def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Itera
         with _patching.held():
             _users[key] -= 1
             if not _users[key] and type(table.get(name)) is _StandIn:
-                put(table[name].__wrapped__)
-
-
-def stock_of(function: Any) -> Any:
-    """Returns what a stand-in has replaced, and any other value as it is."""
-    return function.__wrapped__ if type(function) is _StandIn else function
+                stand_in = table[name]
+                delattr(owner, name) if stand_in.is_inherited else put(stand_in.__wrapped__)

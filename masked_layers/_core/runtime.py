@@ -3,13 +3,9 @@
 All use of torch's private names is in this file. Those that only save time have a public stand-in.
 """
 
-import functools
-import inspect
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +26,6 @@ FREED = (
 pytree = _pytree
 assert_without_waiting = torch._assert_async
 assume, TENSOR_ASSERTION = torch._check, torch._check_tensor_all_with.__code__
-MODULE_CALL = nn.Module._call_impl.__code__
 # A module's tables that no call reads, or that change only with those of its hooks.
 BOOKKEEPING = {"_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"}
 BOOKKEEPING |= {
@@ -40,7 +35,9 @@ BOOKKEEPING |= {
 }
 BOOKKEEPING |= {"_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"}
 BOOKKEEPING |= {"_forward_hooks_always_called"}
-MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+OUR_ENTRIES = "_masked_entries"  # in which a layer of a MaskedSequential keeps its graphs
+BOOKKEEPING |= {OUR_ENTRIES}
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "forward", "_old_forward")
 BatchNorm = nn.modules.batchnorm._BatchNorm
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 load_own_state = nn.Module._load_from_state_dict
@@ -221,34 +218,13 @@ def _scan(step: Callable[..., Any], state: Any, inputs: Sequence[Tensor]) -> Any
     return scan(step, state, inputs)
 
 
-@functools.cache
-def _rms_eps(dtype: torch.dtype) -> float:
-    """Whether it is that of the dtype or of float32 depends on torch's version, so ask torch."""
-    x = torch.full([1], 2.0**-10, dtype=dtype, device="cpu")
-    options = [torch.finfo(own).eps for own in (dtype, torch.promote_types(dtype, torch.float32))]
-    found = torch.rms_norm(x, [1])
-    return min(options, key=lambda eps: float((torch.rms_norm(x, [1], eps=eps) - found).abs()))
-
-
-def rms_eps(x: Tensor) -> float:
-    """The default of `rms_norm`."""
-    return _rms_eps(x.dtype)
-
-
-def are_saves_hooked() -> bool:
-    """Whether something, such as gradient checkpointing, counts what autograd saves."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
-
-
 def without_save_hooks() -> AbstractContextManager[Any]:
     """For work that gradient checkpointing must not count, since it will not be repeated."""
-    if not are_saves_hooked():
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return nullcontext()
+    except RuntimeError:  # since there are some
+        return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 def without_the_compiler() -> AbstractContextManager[Any]:
@@ -274,13 +250,6 @@ def version_of(tensor: Tensor) -> int:
 def has_forward_hooks(module: nn.Module) -> bool:
     """Whether calling it runs more than its `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def has_users_hooks(module: nn.Module) -> bool:
-    """Forward hooks other than the frameworks' own, such as a weight norm's."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    homes = [getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks]
-    return not all(home.startswith(("torch.", "transformers.", "peft.")) for home in homes)
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
@@ -327,102 +296,42 @@ def without_transforms(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class _Interceptors(threading.local):
-    """Each is None, unless this thread has asked for it."""
-
-    wrap: Any = None
-    call_script: Any = None
-    around: Any = None
-
-
-_own = _Interceptors()
-_patching = threading.Lock()
-_patches: list[ExitStack] = []  # one for each thread that is inside, and only the first has any
-
-
-@contextmanager
-def _patched(**interceptors: Any) -> Iterator[None]:
-    """torch has no hook for these, so this replaces the names that it looks up at each call."""
-    with _patching:
-        undo = ExitStack()
-        if not _patches:
-            for name, new in _checkpoint_stand_ins().items():
-                undo.callback(setattr, checkpoint, name, getattr(checkpoint, name))
-                setattr(checkpoint, name, new)
-            script: Any = torch.jit.ScriptFunction
-            undo.callback(setattr, script, "__call__", vars(script)["__call__"])
-            script.__call__ = _script_stand_in(script.__call__)
-        _patches.append(undo)
-    before = dict(vars(_own))
-    vars(_own).update({"wrap": None, "call_script": None, "around": None} | interceptors)
-    try:
-        yield
-    finally:
-        vars(_own).clear()
-        vars(_own).update(before)
-        with _patching:
-            _patches.pop().close()
-
-
-def intercepting(
-    wrap: Callable[[Any, Sequence[Any]], Any], call_script: Callable[[Any, Any, Any], Any]
-) -> AbstractContextManager[None]:
-    """Within it, gradient checkpointing keeps `wrap(function, args)` to call again in backward,
-    and a TorchScript function runs through `call_script(function, args, kwargs)`.
-    """
-    return _patched(wrap=wrap, call_script=call_script)
-
-
-def checkpoints_by(
-    around: Callable[[Any], AbstractContextManager[Any]],
-) -> AbstractContextManager[None]:
-    """A checkpointed function then just runs, within `around(args if reentrant else None)`."""
-    return _patched(around=around)
-
-
 def gradients_by(own: Callable[..., Any]) -> AbstractContextManager[None]:
     """This thread's `torch.func.grad` calls `own(function, argnums, has_aux, args, kwargs)`."""
     transforms = torch._functorch.eager_transforms
     return intercepted(transforms, "grad_and_value_impl", lambda _, *args: own(*args))
 
 
-def _script_stand_in(stock: Any) -> Any:
-    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if _own.call_script is None:
-            return stock(function, *args, **kwargs)
-        bound: Any = partial(stock, function)
-        bound.__name__ = function.name
-        return _own.call_script(bound, args, kwargs)
+@contextmanager
+def checkpoints_by(around: Callable[[Any], AbstractContextManager[Any]]) -> Iterator[None]:
+    """A checkpointed function then just runs, within `around(args if reentrant else None)`."""
 
-    return call
+    def reentrant(_: Any, function: Any, preserves_rng: bool, *args: Any) -> Any:
+        with around(args):
+            return function(*args)
 
-
-def _checkpoint_stand_ins() -> dict[str, Any]:
-    name = "_checkpoint_without_reentrant_generator"
-    has_tuple = hasattr(checkpoint, f"{name}_impl")  # a newer torch passes the inputs as one
-    name += "_impl" * has_tuple
-    reentrant, steps = checkpoint.CheckpointFunction, getattr(checkpoint, name)
-    kinds = [parameter.kind for parameter in inspect.signature(steps).parameters.values()]
-    options = 0 if has_tuple else kinds.index(inspect.Parameter.VAR_POSITIONAL) - 1
-
-    class Reentrant:
-        @staticmethod
-        def apply(function: Any, preserves_rng: bool, *args: Any) -> Any:
-            if _own.around is not None:
-                with _own.around(args):
-                    return function(*args)
-            function = function if _own.wrap is None else _own.wrap(function, args)
-            return reentrant.apply(function, preserves_rng, *args)
-
-    def no_steps() -> Iterator[None]:
-        with _own.around(None):
+    def steps(*_: Any, **__: Any) -> Iterator[None]:
+        with around(None):
             yield
 
-    def other_steps(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if _own.around is not None:
-            return no_steps()
-        inputs = args[0] if has_tuple else args[options:]
-        function = function if _own.wrap is None else _own.wrap(function, inputs)
-        return steps(function, *args, **kwargs)
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(checkpoint, f"{name}_impl")
+    with (
+        intercepted(checkpoint.CheckpointFunction, "apply", reentrant),
+        intercepted(checkpoint, name, steps),
+    ):
+        yield
 
-    return {"CheckpointFunction": Reentrant, name: other_steps}
+
+def allows_tf32(kind: str) -> bool:
+    """Whether CUDA may use TF32 for "matmul", "conv" or "rnn". The old flags may raise now."""
+    backend: Any = torch.backends.cuda if kind == "matmul" else torch.backends.cudnn
+    if (precision := getattr(getattr(backend, kind, None), "fp32_precision", None)) is not None:
+        return bool(precision == "tf32")
+    return bool(getattr(backend, "matmul", backend).allow_tf32)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator has no class of its own for that."""
+    is_on_the_cpu = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    return is_on_the_cpu or isinstance(error, (torch.OutOfMemoryError, MemoryError))

@@ -2,35 +2,24 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core import runtime
-from .calls import as_the_model
+from .calls.alone import running_alone
 from .calls.containers import opened
 from .calls.declaration import Declaration, MaskMeans
 from .calls.trees import tensors_in
-from .eager.apart import Apart
-from .eager.layout import UnsureError
-from .eager.tracker import current, watched_by
 from .entry import Compilable, Entry
-from .loop import each as loop
-from .loop.habits import Habits, survey
 from .settings import Settings
-from .trust.reach import Reach
 from .trust.rehearsal import is_rehearsing
 
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.entered: list[Settings] = []  # of the models that this thread is inside of
-
-
-_thread = _Thread()
+# The settings of the models that the running code is inside of. The loop's threads inherit them.
+_entered: ContextVar[tuple[Settings, ...]] = ContextVar("entered", default=())
 
 
 class AloneForward:
@@ -44,47 +33,10 @@ class AloneForward:
         return self.inner or type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (tracker := current()) is None:
+        if torch.compiler.is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
-        with watched_by(None):
-            try:
-                apart = Apart(tracker, (args, kwargs))
-                if apart.rows and apart.lengths:
-                    return self._run_apart(apart)
-            except UnsureError:  # the call that lost the layout has said so
-                pass
-        return self.__wrapped__(*args, **kwargs)
-
-    def _run_apart(self, apart: Apart) -> Any:
-        def run(own: Any) -> Any:
-            return self.__wrapped__(*own[0], **own[1])
-
-        first, modules = apart.rows[0], self.module.modules()
-        results = loop.run_each(lambda row: run(apart.arguments(row)), apart.rows, (), modules)
-        shapes = [y.shape for y in tensors_in(results[first])]
-        is_wider = any(max(holds.each) < holds.size for holds in apart.lengths)
-        habits = Habits()
-        if is_wider or not as_the_model.are_batch_first(shapes):  # so that it has to be probed
-            habits = self._habits(run, apart, tuple(map(len, shapes)))
-        return as_the_model.join_results(
-            results,
-            len(apart.order),
-            lambda **options: run(apart.arguments(first, **options)),
-            is_wider,
-            habits,
-            apart.noted,
-            is_asked=True,
-        )
-
-    def _habits(self, run: Callable[[Any], Any], apart: Apart, form: tuple[int, ...]) -> Habits:
-        known, key = vars(self).setdefault("_known", {}), (self.module.training, form)
-        if key not in known:
-            reach = Reach(self.module, self.inner, entered=self.module)
-            known[key] = survey(run, [apart.arguments(apart.rows[0])], reach)
-        return known[key]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module, "inner": self.inner}
+        with running_alone():
+            return self.__wrapped__(*args, **kwargs)
 
 
 class MaskedForward:
@@ -123,7 +75,9 @@ class MaskedForward:
     def __signature__(self) -> inspect.Signature:
         """Trainers read it to choose the columns that they pass."""
         signature, keyword = inspect.signature(self.stock()), inspect.Parameter.KEYWORD_ONLY
-        added = [inspect.Parameter(n, keyword, default=None) for n in self._entry.arguments.added]
+        added = [
+            inspect.Parameter(n, keyword, default=None) for n in self._entry.reader.arguments.added
+        ]
         parameters = sorted([*signature.parameters.values(), *added], key=lambda p: p.kind)
         return signature.replace(parameters=parameters)
 
@@ -151,35 +105,33 @@ class MaskedForward:
     def _call_with_mask(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool = False
     ) -> Any:
-        entry, settings, outer = self._entry, self.settings, current()
-        if self.is_inner and (outer is not None or any(own is settings for own in _thread.entered)):
+        entry, settings, arguments = self._entry, self.settings, self._entry.reader.arguments
+        if self.is_inner and any(own is settings for own in _entered.get()):
             return self.stock()(*args, **kwargs)
-        given = entry.arguments.bind(args, kwargs)
-        positional = sum(name not in entry.arguments.added for name in list(given)[: len(args)])
+        given = arguments.bind(args, kwargs)
+        positional = sum(name not in arguments.added for name in list(given)[: len(args)])
         values = opened(given, self.names)
         found = [values[name] for name in self.names if values.get(name) is not None]
         if self.is_inner and not (found and self._is_a_padding_mask(found[0], given)):
             return self.stock()(*args, **kwargs)
-        is_given = bool(found) or any(name in given for name in entry.arguments.added)
+        is_given = bool(found) or any(name in given for name in arguments.added)
         self.has_had_a_mask |= is_given
         settings.has_seen_a_mask |= is_given
         # Without the mask, it leaves the work to a submodule that is given one.
-        is_in_charge = self.has_had_a_mask or self.name in entry.arguments.named
-        if is_in_charge:
-            _thread.entered.append(settings)
+        is_in_charge = self.has_had_a_mask or self.name in arguments.named
+        token = _entered.set((*_entered.get(), settings) if is_in_charge else _entered.get())
         try:
-            if not found or (outer is not None and outer.layout(found[0]).is_mask):
+            # Within another masked model's rehearsal, a sample mostly comes without its padding.
+            if not found or (is_rehearsing() and all(map(entry.reader.includes_all, found))):
                 result = entry.without_masking(given, positional)
             else:
                 check_eager(self.model, found[0])
-                with watched_by(None):
-                    result = entry.run(given, positional, is_compiled)
+                result = entry.run(given, positional, is_compiled)
                 if is_compiled and not isinstance(result, Compilable):
                     self._tell_uncompiled()
         finally:
-            if is_in_charge:
-                _thread.entered.pop()
-        if not (settings.has_seen_a_mask or outer is not None or is_rehearsing()):
+            _entered.reset(token)
+        if not (settings.has_seen_a_mask or is_rehearsing()):
             self._tell_unmasked(given)
         return result
 
@@ -197,8 +149,7 @@ class MaskedForward:
         self.settings.tell(
             "compiled",
             f"torch.compile leaves {type(self.model).__name__} in eager mode, since this batch is "
-            "not in one graph. That needs skip_padding=True or masked_vmap, and explain_masking "
-            "gives the cause.",
+            "not in one graph that a compiler takes. explain_masking gives the route.",
         )
 
     def _tell_unmasked(self, given: dict[str, Any]) -> None:
@@ -212,9 +163,13 @@ class MaskedForward:
             )
 
 
+def is_masked(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), MaskedForward)
+
+
 def check_eager(model: nn.Module, mask: Any) -> None:
     if not runtime.is_eager() or (isinstance(mask, Tensor) and mask.is_meta):
         raise RuntimeError(
-            f"The mask inside {type(model).__name__} is followed in eager mode only, and not under "
+            f"The mask of {type(model).__name__} is read in eager mode only, and not under "
             "export, tracing or torch.func. For those, use masked_vmap(model, masks).capture(...)."
         )

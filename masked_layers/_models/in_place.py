@@ -27,14 +27,14 @@ def mask_model(
     mask_means: MaskMeans = "included",
     alone: Alone = (),
     if_unsure: IfUnsure = "raise",
-    skip_padding: bool = False,
+    skip_padding: bool = True,
 ) -> Model:
     """Make a model give each sample of a padded batch what it would give it alone, in place.
 
-    The result is right, or the call raises. The model runs on the batch with each torch call
-    masked, as a captured graph, or on one sample at a time, and the first call of each kind is
-    checked against single samples. Parameters, state dict and class stay as they are, and without a
-    mask the model runs as before.
+    The result is right, or the call raises. The model runs as a captured graph that is rewritten
+    for the batch, or else on one sample at a time. Batch norm in training and a loss that the model
+    returns take the whole batch. Parameters, state dict and class stay as they are, and without a
+    mask the model runs as before. Outputs at padded positions are finite, but mean nothing.
 
     Args:
         model: Any module. Its submodules that take the mask by its name are masked as well, when
@@ -49,9 +49,9 @@ def mask_model(
             the whole model. A loss that they return is the mean of the samples' own, and a batch
             norm within them takes each sample as a batch of its own.
         if_unsure: What a call does that no route is right for: "raise" a `RuntimeError`, or return
-            a result that may be wrong, with one warning ("warn") or with none ("ignore").
-        skip_padding: Whether to leave the padding out of the arithmetic, by a captured graph where
-            the model has one. Outputs at padded positions are then unspecified, but finite.
+            the model's own result, with one warning ("warn") or with none ("ignore").
+        skip_padding: Whether a graph may pack the included rows, which leaves the padding out of
+            the arithmetic.
 
     Returns:
         The same model.
@@ -193,7 +193,7 @@ def explain_masking(model: nn.Module) -> Explanation:
     """What a masked model or a `masked_vmap` did at its last call with a mask, and why.
 
     Returns:
-        An object that prints well. Its `route` is "graph", "eager", "loop", "plain" for the model
+        An object that prints well. Its `route` is "graph", "loop", "plain" for the model
         as it is, or None before the first call. `reason` says why no faster route served, with the
         model's line. `graphs` is their number, and `captured_after` the change that caused the
         latest. `skipped` estimates the share of the padded batch's arithmetic that was left out.
@@ -202,7 +202,7 @@ def explain_masking(model: nn.Module) -> Explanation:
         >>> model = mask_model(torch.nn.Conv1d(1, 1, 3))
         >>> y = model(torch.randn(2, 1, 9), mask=lengths_to_mask([9, 6]))
         >>> explain_masking(model).route
-        'eager'
+        'graph'
     """
     forwards = _masked_forwards(model)
     found = [own.settings.explain for own in forwards]

@@ -8,15 +8,19 @@ from typing import Any, Literal
 IfUnsure = Literal["warn", "raise", "ignore"]
 
 
+class UnsureError(Exception):
+    """No route is right for a call. `if_unsure` says what the user gets."""
+
+
 @dataclass
 class Settings:
     """All ways into one model share them. Pickles name this class, and hold the options only."""
 
     if_unsure: IfUnsure = "raise"
-    skip_padding: bool = False
+    skip_padding: bool = True
     has_seen_a_mask: bool = False
     warned: set[object] = field(default_factory=set)  # the places, over all forward passes
-    unsure_in: dict[str, None] = field(default_factory=dict)  # modules' paths, for the audit
+    was_unsure: bool = False  # in any call so far, for the audit
     is_ambiguous: bool = False  # whether one name has left open what is padded
     explain: Callable[[], Any] | None = None  # the last call
 
@@ -28,14 +32,15 @@ class Settings:
         options = {name: state[name] for name in Settings().__getstate__().keys() & state.keys()}
         vars(self).update(vars(Settings(**options)))
 
-    def tell(self, key: object, message: str, where: tuple[str, int] | None = None) -> None:
-        """Warn once."""
+    def tell(self, key: object, message: str) -> None:
+        """Warns once."""
         if key not in self.warned and self.if_unsure != "ignore":
             self.warned.add(key)
-            warnings.warn_explicit(message, UserWarning, *where or (__file__, 0))
+            warnings.warn(message, stacklevel=2)
 
-    def unsure(self, key: object, message: str, where: tuple[str, int] | None = None) -> None:
-        """The result may be wrong."""
+    def unsure(self, message: str) -> None:
+        """Raises or warns, since the model's own result may be wrong."""
+        self.was_unsure = True
         if self.if_unsure == "raise":
-            raise RuntimeError(message)
-        self.tell(key, message, where)
+            raise RuntimeError(message) from None
+        self.tell(message.partition(":")[0], message)

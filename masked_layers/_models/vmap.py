@@ -14,13 +14,14 @@ from .calls import holes
 from .calls.containers import closed, opened
 from .calls.declaration import Arguments, MaskMeans, Masks, names_in, parse
 from .calls.samples import Samples, Terms
-from .explanation import Explanation
-from .loop.habits import has_batch_statistics
-from .routes import Choice, choose, explainer
+from .explanation import Explanation, Route, explainer
 from .trust import ranks
+from .trust.norms import has_batch_statistics
+from .trust.rehearsal import ModelError
 
 if TYPE_CHECKING:
-    from .graph.cache import Graphs
+    from .graph.learning import Graphs
+    from .graph.plans import Plan
 
 
 def masked_vmap(
@@ -109,10 +110,10 @@ class MaskedVmap(nn.Module):
 
     def _parts(self) -> _Prepared:
         if self._prepared is None or self._prepared.model is not self.model:
-            from .graph.cache import Graphs  # with its tables, which most programs never need
-            from .graph.capture.recording import Purpose
+            from .graph.building import Purpose  # with its tables, which most programs never need
+            from .graph.learning import Graphs
 
-            graphs = Graphs(Purpose(), is_insistent=self.fullgraph)
+            graphs = Graphs(self.model, Purpose(), is_insistent=self.fullgraph)
             self._prepared = _Prepared(self.model, Arguments(self._forward(), self.masks), graphs)
         return self._prepared
 
@@ -139,24 +140,27 @@ class MaskedVmap(nn.Module):
 
     def _prepare_route(self, samples: Samples, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
         from .graph.results import prepare_with_masks
+        from .graph.running import with_values_read
 
         parts = self._parts()
-        choice = choose(parts.model, samples, lambda: parts.graphs, is_compiled=is_compiled)
-        assert choice.plan is not None
-        if choice.route == "loop" or len(choice.plan.parts) > 1 or parts.graphs.keeps_changing:
-            self._allow(choice, samples)
-        parts.explain = explainer(choice, samples, parts.graphs)
-        return prepare_with_masks(parts.model, samples, choice.plan, is_compiled)
+        try:
+            plan = with_values_read(parts.graphs, parts.graphs.plan(samples, is_compiled), samples)
+        except ModelError as error:
+            raise error.cause from None
+        if plan.refusal or len(plan.parts) > 1 or parts.graphs.records.keeps_changing:
+            self._allow(plan, samples)
+        route: Route = "graph" if plan.refusal is None else "loop"
+        parts.explain = explainer(route, plan.refusal, samples, plan, parts.graphs.records)
+        return prepare_with_masks(parts.model, samples, plan, is_compiled)
 
-    def _allow(self, choice: Choice, samples: Samples) -> None:
+    def _allow(self, plan: "Plan", samples: Samples) -> None:
         """For anything but one steady graph."""
-        plan, refusal, graphs = choice.plan, choice.reason, self._parts().graphs
-        assert plan is not None
-        if plan.looped and plan.reach.is_sharded():
+        refusal, reach, graphs = plan.refusal, plan.known.reach, self._parts().graphs.records
+        if plan.looped and reach.is_sharded():
             raise RuntimeError(ranks.NO_LOOP)
         is_mixing = any(part.graph.mixes_samples for part in plan.parts)
         is_mixing |= bool(plan.looped) and has_batch_statistics(
-            part for module in plan.reach.called for part in module.modules()
+            part for module in reach.called for part in module.modules()
         )
         if is_mixing and len(samples.alive()) > 1 and (plan.looped or len(plan.parts) > 1):
             raise RuntimeError(

@@ -49,6 +49,8 @@ def _train_without_randomness(lab: Lab, sample: Sample) -> None:
 class _RandomModules(Observer):
     """Finds the modules that draw random numbers in their own forward."""
 
+    looks_into_masked_models = True
+
     def __init__(self, streams: list[Place]) -> None:
         super().__init__()
         self.found: set[nn.Module] = set()

@@ -14,6 +14,7 @@ from .samples import Samples
 from .trees import tensors_in
 
 POSITIONS = "position_ids"
+LABELS, IGNORED = ("labels", "shift_labels"), -100
 LAST_COLUMNS = "logits_to_keep"
 # The inputs that go with each mask, and their padded axis.
 COVERED = {
@@ -98,18 +99,16 @@ def with_own_positions(samples: Samples) -> Samples:
     return samples.with_values({POSITIONS: own})
 
 
-def keeps_last_columns(given: Mapping[str, Any]) -> bool:
-    """Those are the padded batch's, which no sample has by itself."""
-    return isinstance(count := given.get(LAST_COLUMNS), Tensor) or bool(count)
+def is_a_cache(value: Any) -> bool:
+    return hasattr(value, "get_seq_length")
 
 
-def with_all_columns(samples: Samples) -> Samples:
-    return samples.with_values({LAST_COLUMNS: 0}) if keeps_last_columns(samples.given) else samples
+def has_a_cache(given: Mapping[str, Any]) -> bool:
+    return any(map(is_a_cache, given.values()))
 
 
 def has_a_filled_cache(given: Mapping[str, Any]) -> bool:
-    caches = [own for own in given.values() if hasattr(own, "get_seq_length")]
-    return any(int(cache.get_seq_length()) > 0 for cache in caches)
+    return any(int(own.get_seq_length()) > 0 for own in given.values() if is_a_cache(own))
 
 
 def has_own_positions(mask: Any, given: Mapping[str, Any]) -> bool:

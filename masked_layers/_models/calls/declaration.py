@@ -11,6 +11,8 @@ MaskMeans = Literal["included", "padding", "lengths", "fractions"]
 Masks = Mapping[str, Mapping[str, int | Sequence[int]]]
 Declaration = dict[str, dict[str, tuple[int, ...]]]
 
+HOLES = "holes in "  # before a mask's name, for an input that the model is not given
+FIRST_ROW = "first row of "  # before the name of an input that takes no batch axis
 _FORM = 'such as {"mask": {"x": 1}} for a mask over axis 1 of the argument x'
 
 
@@ -104,6 +106,9 @@ class Arguments:
 
 
 def call_with(forward: Callable[..., Any], values: Mapping[str, Any], positional: int) -> Any:
-    names = list(values := closed(values))
-    args = [values[name] for name in names[:positional]]
-    return forward(*args, **{name: values[name] for name in names[positional:]})
+    """Calls the model. The values may hold containers that were opened, and inputs of our own."""
+    given = {name: x for name, x in closed(values).items() if not name.startswith(HOLES)}
+    for name in [name for name in given if name.startswith(FIRST_ROW)]:
+        given[name.removeprefix(FIRST_ROW)] = given.pop(name)[0]
+    args = [given.pop(name) for name in list(given)[:positional]]
+    return forward(*args, **given)

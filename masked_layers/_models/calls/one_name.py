@@ -4,22 +4,17 @@ An input is padded along each axis that has the mask's length, apart from its ba
 that had that same size beside a mask of another length is not padded.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..trust.closeness import are_close
-from ..trust.reach import Reach
-from ..trust.rehearsal import rehearsal
 from .containers import entries_of
 from .conventions import COVERED, belongs_elsewhere
-from .declaration import Declaration, MaskMeans, call_with
+from .declaration import Declaration, MaskMeans
 from .extents import is_numbers, read_numbers
 from .inputs import check_mask
-from .samples import Samples
 from .trees import tensors_in
 
 BATCH_AXES = (0, 1)
@@ -129,31 +124,3 @@ def _are_fractions_of(mask: Tensor, x: Tensor) -> bool:
     lengths = mask.cpu().bool().sum(1)
     is_padded = bool(lengths.min() < mask.shape[1])
     return is_padded and torch.equal((x.detach() * mask.shape[1]).round().long(), lengths)
-
-
-def other_reading(
-    model: Callable[..., Any], samples: Samples, row: int, reach: Reach
-) -> Reading | None:
-    """A later input may have the mask's length by chance.
-
-    That is ruled out where the model cannot take that axis uncut, or makes the same of it.
-    """
-    ((mask, covered),) = samples.terms.masks.items()
-    later = [name for name in list(covered)[1:] if name not in COVERED.get(mask, {})]
-
-    def run(own: Samples) -> list[Tensor]:
-        with torch.no_grad(), rehearsal(reach) as rehearsed, rehearsed.following():
-            return tensors_in(call_with(model, own.alone(row), own.positional))
-
-    wanted, rank = run(samples) if later else [], len(samples.extents)
-    for name in later:
-        for start in range(0, len(covered[name]), rank):
-            axes = covered[name][:start] + covered[name][start + rank :]
-            declared = {mask: {n: own for n, own in (covered | {name: axes}).items() if own}}
-            with suppress(Exception):
-                found = run(Samples(samples.given, samples.terms._replace(masks=declared)))
-                if not all(are_close(a, b, 0) for a, b in zip(found, wanted, strict=True)):
-                    what = f"axis {covered[name][start]} of {name}"
-                    doubt = f"{what} has the mask's length, but may not be padded"
-                    return Reading(declared, doubt)
-    return None

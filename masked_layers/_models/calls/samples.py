@@ -13,10 +13,9 @@ from ..._core.runtime import pytree
 from ..._core.transfers import send
 from .containers import Shell
 from .declaration import Declaration, MaskMeans
-from .extents import is_numbers
 from .inputs import Padding, Role, including_everything
 from .moves import resized, shifted
-from .trees import mapped
+from .trees import mapped, tensors_in
 
 Lengths = tuple[int, ...]
 SHARED = Role(None)
@@ -44,9 +43,10 @@ class Terms(NamedTuple):
     # Where an input's samples are looked for. If none of these axes fits, all samples share it.
     # With None, they must lie along its first axis that is not padded.
     batch_axes: tuple[int, ...] | None = None
+    has_lists: bool = True  # whether a list of the batch's size then has an item for each sample
 
 
-class Entry(NamedTuple):
+class Argument(NamedTuple):
     """One argument, apart from the values of its tensors."""
 
     name: str
@@ -81,7 +81,7 @@ class Samples:
         self.names: list[str] = []  # of each tensor's argument
         self.objects: dict[str, Any] = {}  # such as a cache, by their argument
         self.lists: list[str] = []  # the arguments that have an item for each sample
-        self.entries: tuple[Entry, ...] = tuple(
+        self.entries: tuple[Argument, ...] = tuple(
             [
                 self._entry(name, own, padding)
                 for name, own in given.items()
@@ -98,10 +98,10 @@ class Samples:
         """What a graph depends on, apart from the lengths and the model."""
         return (self.entries, self.positional, *map(_form, self.tensors, self.roles))
 
-    def _entry(self, name: str, value: Any, padding: Padding) -> Entry:
+    def _entry(self, name: str, value: Any, padding: Padding) -> Argument:
         if name in padding.masks:
             kind = (value.dtype, value.ndim) if isinstance(value, Tensor) else type(value)
-            return Entry(name, kind, padding.masks[name].axes, padding.masks[name].extents)
+            return Argument(name, kind, padding.masks[name].axes, padding.masks[name].extents)
         leaves, tree = flattened(value)
         if (
             tree is not None
@@ -109,7 +109,7 @@ class Samples:
             and self._is_by_sample(name, value, leaves)
         ):
             self.lists.append(name)
-            return Entry(name, None, ((type(value), value),))
+            return Argument(name, None, ((type(value), value),))
         for number, leaf in enumerate(leaves):
             role = None
             if isinstance(leaf, Tensor):
@@ -123,7 +123,7 @@ class Samples:
             leaves[number] = (type(leaf), leaf)  # since 1, 1.0 and True are equal
             if not (isinstance(leaf, _SETTINGS) or callable(leaf)):
                 self.objects[name] = leaf
-        return Entry(name, tree, tuple(leaves))
+        return Argument(name, tree, tuple(leaves))
 
     def _is_by_sample(self, name: str, value: Any, leaves: list[Any]) -> bool:
         if self._by_sample is not None:
@@ -132,6 +132,7 @@ class Samples:
             return False
         are_batches = all(isinstance(x, Tensor) and x.shape[:1] == (self.count,) for x in leaves)
         is_list = isinstance(value, list) and self.count > 1 and not are_batches
+        is_list &= self.terms.has_lists
         return is_list or self.are_lengths(value)
 
     def are_lengths(self, values: Sequence[Any]) -> bool:
@@ -193,8 +194,8 @@ class Samples:
             x = x.narrow(axis, extent.starts[row] if extent.starts else 0, extent.lengths[row])
         return x
 
-    def cut(self, row: int, lengths: Sequence[int] | None = None) -> list[Tensor]:
-        """Copies of one sample's tensors. With other `lengths`, its last position is repeated."""
+    def cut(self, row: int, lengths: Sequence[int] | None = None, copies: int = 1) -> list[Tensor]:
+        """Returns copies of one sample's tensors. To other `lengths`, its last position repeats."""
         parts = []
         for x, role in zip(self.tensors, self.roles, strict=True):
             x = self._own_part(x, role, row)
@@ -203,6 +204,8 @@ class Samples:
                     x = x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])
                 places = torch.arange(lengths[number], device=x.device)  # type: ignore[index]
                 x = x.index_select(axis, places.clamp_max(x.shape[axis] - 1))
+            if copies > 1 and role.batch is not None:
+                x = x.repeat_interleave(copies, role.batch)
             parts.append(x.clone(memory_format=torch.contiguous_format))
         return parts
 
@@ -243,22 +246,18 @@ class Samples:
                 values[name] = parts[0] if tree is None else pytree.tree_unflatten(parts, tree)
         return values
 
-    def arguments(self, tensors: Sequence[Tensor], lengths: Sequence[Any]) -> dict[str, Any]:
-        """The model's arguments for one sample without holes."""
+    def arguments(
+        self, tensors: Sequence[Tensor], lengths: Sequence[Any], count: Any = 1
+    ) -> dict[str, Any]:
+        """Returns the model's arguments for these tensors, which have no padding."""
         taken = [name for name in self.masks if name not in self.terms.added]
-        return self.filled(tensors, {name: self.full_mask(name, lengths) for name in taken})
+        return self.filled(tensors, {name: self.full_mask(name, lengths, count) for name in taken})
 
     def alone(self, row: int, copies: int = 1, is_cropped: bool = True) -> dict[str, Any]:
-        """The model's arguments for a batch of copies of one sample, which may keep its width."""
+        """Returns the arguments for a batch of copies of one sample, which may keep its width."""
         lengths = self.lengths[row] if is_cropped else self.widths
-        tensors = self.cut(row, None if is_cropped else lengths)
-        if copies > 1:
-            tensors = [
-                x if role.batch is None else x.repeat_interleave(copies, role.batch)
-                for x, role in zip(tensors, self.roles, strict=True)
-            ]
-        masks = {name: self.full_mask(name, lengths, copies) for name in self.masks}
-        return self.filled(tensors, masks) | self.others([row] * copies)
+        tensors = self.cut(row, None if is_cropped else lengths, copies)
+        return self.arguments(tensors, lengths, copies) | self.others([row] * copies)
 
     def others(self, rows: Sequence[int]) -> dict[str, Any]:
         """The lists and the objects, for these samples. A cache is copied, since a run fills it."""
@@ -269,21 +268,16 @@ class Samples:
 
         values = {
             name: mapped(own, self.given[name], copies=True)
-            for name in self.objects
-            if name not in self.names
+            for name, value in self.objects.items()
+            if name not in self.names and (tensors_in(value) or hasattr(value, "get_seq_length"))
         }
         lists = {name: self.given[name] for name in self.lists}
         return values | {name: type(x)([x[row] for row in rows]) for name, x in lists.items()}
 
-    def with_holes(self, row: int) -> "Samples":
-        """One sample without its padding, as a batch whose masks still have its holes."""
-        masks = {
-            name: self.full_mask(name, self.lengths[row])
-            if is_numbers(self.terms.means)
-            else self._own_part(self.given[name], self.mask_role(name), row)
-            for name in self.masks
-        }
-        return self.with_values(self.alone(row) | masks)
+    def detached(self) -> "Samples":
+        if not any(x.requires_grad for x in self.tensors):
+            return self
+        return self.with_values(self.filled([x.detach() for x in self.tensors], self.given))
 
     def with_values(self, values: Mapping[str, Any]) -> "Samples":
         given = {name: values.get(name, own) for name, own in self.given.items()}

@@ -103,3 +103,14 @@ def flatten(value: Any, depth: int = _DEPTH) -> tuple[list[Any], Tree]:
             leaves.append(part)
             holders.append(None)
     return leaves, Tree(spec, tuple(holders))
+
+
+def attached(outputs: Any, sources: Iterable[Tensor]) -> Any:
+    """Returns outputs that give zero gradients to all sources, as DDP expects of every rank."""
+    zero = sum(x.flatten()[:0].sum().real for x in sources if x.requires_grad)
+
+    def attach(y: Any) -> Any:
+        is_smooth = isinstance(y, Tensor) and (y.is_floating_point() or y.is_complex())
+        return y + zero if is_smooth else y
+
+    return mapped(attach, outputs)

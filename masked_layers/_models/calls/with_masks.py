@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..loop import each as loop
 from ..sliding.spans import positions
 from ..trust.places import is_same
+from . import as_the_model
 from .holes import has_hidden_holes
 from .moves import placed
 from .samples import Lengths, Samples
@@ -96,7 +96,7 @@ def _join_one(
     samples: Samples, parts: dict[int, Tensor], seen: list[tuple[Lengths, Any]], like: Tensor
 ) -> tuple[Tensor, Tensor]:
     longest = max((shape for _, shape in seen), key=len)
-    shapes = [loop.with_rank(shape, longest) for _, shape in seen]
+    shapes = [as_the_model.with_rank(shape, longest) for _, shape in seen]
     if all(shape[:1] == [1] for shape in shapes):
         shapes = [shape[1:] for shape in shapes]
     own = dict(zip(parts, shapes, strict=False))
@@ -108,7 +108,7 @@ def _join_one(
         for axis, sizes in enumerate(columns)
     ]
     parts = {row: x.reshape(1, *own[row]) for row, x in parts.items()}
-    y = loop.join(parts, samples.count, 0, [1, *widths], like).tensor
+    y = as_the_model.join(parts, samples.count, 0, [1, *widths], like).tensor
     mask = torch.zeros(samples.count, *[1] * len(widths), dtype=torch.bool, device="cpu")
     mask[list(parts)] = True
     for axis in [axis for axis in range(len(widths)) if is_ragged[axis]]:

@@ -12,8 +12,10 @@ from ..._core.transfers import send
 from ..calls.samples import Lengths, Samples
 from ..calls.with_masks import Form, Outputs
 from . import sizes
-from .losses import BatchLosses
+from .hooks import VISIT, HookCalls
+from .kept import Kept, left_before
 from .lowering import Lowering, Variant
+from .meeting.tail import Meeting
 from .packing import varlen
 from .packing.estimate import Estimate
 from .packing.lowering import PackedLowering
@@ -22,7 +24,7 @@ from .registry import BY_SAMPLE
 from .rules.norms import mixes_samples
 from .shortcuts import absorb
 from .sizes import Expr
-from .trace import RefusalError, Trace
+from .trace import Marker, Slot, Trace
 
 
 class Ran(NamedTuple):
@@ -43,24 +45,29 @@ _MOST_REMEMBERED = 4096
 
 
 class Graph:
-    def __init__(self, trace: Trace, form: Form, losses: Collection[int] = ()) -> None:
-        """`losses` are the outputs that take the whole batch."""
-        self.losses, self._losses = losses, BatchLosses(trace, losses) if losses else None
+    def __init__(
+        self, trace: Trace, form: Form, meeting: Meeting | None = None, kept: Sequence[Kept] = ()
+    ) -> None:
+        """A graph for masked_vmap has no `meeting`, and keeps nothing."""
         trace.prune()
-        self.trace, self.form = trace, form
-        self.batch_axes: list[int | None] = []  # of the outputs, where the model has them
-        # What the check has found. A variant has passed on samples that differed, or that did not.
-        self.passed: set[tuple[Variant, bool]] = set()
-        self.faults: dict[Variant, RefusalError] = {}
-        self.misses = 0  # the calls in a row in which most samples failed a condition on values
+        self.trace, self.form, self.kept = trace, form, kept
+        self.meeting = meeting or Meeting([])
         self.held = [slot.tensor for slot in trace.held()]
-        self.mixes_samples = any(map(mixes_samples, trace.steps))
+        # Where those lie among the held tensors that each call must look up anew.
+        numbers = {id(x): number for number, x in enumerate(self.held)}
+        self._renewed = [numbers.get(id(x)) for x in left_before(kept)]
+        self.mixes_samples = self.meeting.flows_back or any(map(mixes_samples, trace.steps))
+        markers = [step.op for step in trace.steps if isinstance(step.op, Marker)]
+        self.calls_hooks, self.needs_the_host = (
+            VISIT in markers,
+            any(m.needs_the_host for m in markers),
+        )
+        self.takes_one_sample = self.takes_batches = True  # whether the model itself does
         self.loops = any(
             step.rule is not None and step.rule is BY_SAMPLE.get(step.op) for step in trace.steps
         )
-        dtypes = {slot.dtype for step in trace.steps for slot in step.results}
-        self.precision = max([torch.finfo(d).eps for d in dtypes if d.is_floating_point], default=0)
         self.serves = functools.lru_cache(_MOST_REMEMBERED)(self._serves)
+        self.size = functools.lru_cache(_MOST_REMEMBERED)(self._size)
         self.shapes = functools.lru_cache(_MOST_REMEMBERED)(self._shapes)
         self.variant = functools.lru_cache(64)(self._variant)
         self._packed_sizes: dict[Variant, Collection[tuple[Expr, ...]]] = {}
@@ -94,7 +101,7 @@ class Graph:
     def variant_for(self, samples: Samples, rows: Sequence[int], is_compiled: bool) -> Variant:
         each = tuple([samples.lengths[row] for row in rows])
         variant = self.variant(each, tuple(map(max, zip(*each, strict=True))))
-        if not is_compiled or self.loops or self.trace.reads:
+        if not (is_compiled and self.suits_a_compiler()):
             return variant
         if not self.pays_to_pack_when_traced():
             # A call for each sample would be compiled anew for all lengths, and gains more here.
@@ -108,6 +115,12 @@ class Graph:
     def _serves(self, lengths: Lengths) -> bool:
         is_alike = tuple(not length for length in lengths) == self.trace.empty
         return is_alike and self.trace.failed_guard(lengths) is None
+
+    def _size(self, size: Expr, lengths: Lengths) -> int:
+        return int(sizes.evaluate(size, self.trace.given(lengths)))
+
+    def suits_a_compiler(self) -> bool:
+        return not (self.loops or self.trace.reads or self.needs_the_host)
 
     def _shapes(self, lengths: Lengths) -> list[list[int]]:
         given = self.trace.given(lengths)
@@ -136,13 +149,15 @@ class Graph:
 
     def absorbs(self, other: "Graph") -> bool:
         """Whether this now also serves the length 1 that the other was captured for."""
-        is_absorbed = self.form.is_like(other.form) and absorb(self.trace, other.trace)
+        is_alike = self.form.is_like(other.form) and not (self.kept or self.needs_the_host)
+        is_absorbed = is_alike and not other.needs_the_host and absorb(self.trace, other.trace)
         self.serves.cache_clear()
         return is_absorbed
 
     def statistics(self) -> list[Tensor]:
         """The buffers that a run moves."""
-        slots = [slot for step in self.trace.effects for slot in step.operands()]
+        steps = [step for step in self.trace.effects if not isinstance(step.op, Marker)]
+        slots = [slot for step in steps for slot in step.operands()]
         return [x for slot in slots if (x := slot.tensor) is not None and not x.requires_grad]
 
     def nearby(self, number: int, reach: int = 64) -> Iterator[Lengths]:
@@ -179,11 +194,23 @@ class Graph:
         is_own = all(sizes.evaluate(size, {own: length}) == length for length in each)
         return number if is_own else None
 
+    def _held_now(self) -> list[Any]:
+        """A buffer that the call writes into is copied, since autograd may save it."""
+        held = list(self.held) if self.kept else self.held
+        for number, x in zip(self._renewed, left_before(self.kept), strict=True):
+            if number is not None:
+                held[number] = x.clone()
+        return held
+
     def prepare(
-        self, each: Sequence[Lengths], widths: Sequence[int], variant: Variant
+        self,
+        each: Sequence[Lengths],
+        widths: Sequence[int],
+        variant: Variant,
+        hooks: HookCalls | None = None,
     ) -> Callable[[list[Tensor]], Ran]:
-        """A function of the samples' tensors. It may raise an `UnservedError`."""
-        program = self.program(variant)
+        """Returns a function of the samples' tensors. That may raise an `UnservedError`."""
+        program, held = self.program(variant), self._held_now()
         count, packings = len(each), self._packings(variant, each, widths)
         on_host = torch.tensor(list(zip(*each, strict=True)), dtype=torch.int64, device="cpu")
 
@@ -191,32 +218,32 @@ class Graph:
             lengths = send(on_host, tensors[0].device)
             with without_autocast(tensors[0]):  # the graph has its casts
                 ys, masks, numbers, *_ = program(
-                    self.held, tensors, lengths, widths, count, None, on_host, packings
+                    held, tensors, lengths, widths, count, None, on_host, packings, hooks
                 )
             return Ran(_apart_in_memory(ys, tensors), list(masks), numbers)
 
         return run
 
-    def pooled(self, ran: Ran, each: Sequence[Lengths]) -> list[Tensor]:
-        if self._losses is None:
-            return list(ran.outputs)
-        return self._losses.applied(ran.outputs, ran.sizes(each))
-
     def apart(self, ran: Ran, each: Sequence[Lengths]) -> list[Outputs]:
-        """What the model would return for each sample."""
-        ys = self.pooled(ran, each)
+        """Returns what the model would give each sample, and for each the whole batch's outputs."""
         columns = [
-            [y] * len(each)
-            if n in self.losses
-            else (y.unsqueeze(1) if slot.shape[:1] == (1,) else y).unbind()
-            for n, (y, slot) in enumerate(zip(ys, self.trace.outputs, strict=False))
+            [y] * len(each) if slot.is_whole else with_its_rank(y, slot).unbind()
+            for y, slot in zip(ran.outputs, self.trace.outputs, strict=True)
         ]
         results = []
         for row, lengths in enumerate(ran.sizes(each)):
-            boxes = [tuple(map(slice, shape)) for shape in self.shapes(lengths)]
-            parts = [column[row][box] for column, box in zip(columns, boxes, strict=False)]
+            boxes = [
+                () if slot.is_whole else tuple(map(slice, shape))
+                for slot, shape in zip(self.trace.outputs, self.shapes(lengths), strict=True)
+            ]
+            parts = [column[row][box] for column, box in zip(columns, boxes, strict=True)]
             results.append(Outputs(parts, self.form))
         return results
+
+
+def with_its_rank(y: Tensor, slot: Slot) -> Tensor:
+    """A program leaves out the first axis of a batch of one. This puts it back."""
+    return y.unsqueeze(1) if slot.shape[:1] == (1,) else y
 
 
 def _apart_in_memory(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:

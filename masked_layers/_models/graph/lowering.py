@@ -8,10 +8,11 @@ import torch
 
 from ..._core import tracing
 from . import reads
+from .meeting.totals import Total
 from .program import Data, Program
 from .rules.pointwise import draws
 from .sizes import Expr
-from .trace import RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
+from .trace import Marker, RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
 from .values import Batch, Call, Value
 
 
@@ -57,6 +58,7 @@ class Lowering:
         )
         batch.count, served = map(batch.program.argument, ("count", "served"))
         on_host, batch.packings = map(batch.program.argument, ("lengths_on_host", "packings"))
+        batch.hooks = batch.program.argument("hooks")
         batch.served, batch.home_device = served if variant.is_portable else None, inputs[0].device
         batch.home = trace.inputs[0].device
         for number, symbol in enumerate(trace.lengths):
@@ -75,11 +77,14 @@ class Lowering:
 
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
         call, given = Call(self.batch, step, arguments), list(leaves(arguments.values()))
+        if isinstance(step.op, Marker):
+            return step.op.lower(call, *arguments.values())
         is_random = torch.Tag.nondeterministic_seeded in step.op.tags and draws(step)
-        if not is_random and not any(
+        is_shared = not is_random and not any(
             isinstance(x, Expr) or (isinstance(x, Value) and (x.is_batched or x.slot.ragged()))
             for x in given
-        ):
+        )
+        if is_shared or any(slot.is_whole for slot in step.results):
             y = call.run()
             if step in self.trace.effects:
                 self.batch.results.append(y)
@@ -87,16 +92,24 @@ class Lowering:
         return (step.rule.batch if step.rule else _on_fixed_sizes)(call, *arguments.values())
 
     def _operand(self, value: Any, step: Step) -> Any:
+        if isinstance(value, Total):
+            return value.lowered(self.batch)
         if not isinstance(value, Slot):
             return value
         x = self.values[value]
-        if step.results and tracing.name_of(step.op) != "_to_copy":
+        if (
+            step.results
+            and not isinstance(step.op, Marker)
+            and tracing.name_of(step.op) != "_to_copy"
+        ):
             x = x.beside(step.results[0])
         return x.detached() if value.needs_grad and not step.has_grad else x
 
     def output(self, x: Value) -> tuple[Data, Data]:
         """With zeros in the padding, and without the first axis of a batch of one."""
         batch = self.batch
+        if x.slot.is_whole:
+            return x.data, None
         # A portable graph is filled once it has been moved back.
         y, mask = (x if batch.is_portable else x.filled(0)).batched(), batch.mask(x.shape)
         if mask is None:
@@ -118,7 +131,8 @@ class Lowering:
                 numbers.append(reads.read(self.batch, self.trace, symbols[step], x))
                 continue
             try:
-                with self.batch.on((step.results or step.operands())[0].device):
+                slots = step.results or step.operands() or self.trace.inputs
+                with self.batch.on(slots[0].device):
                     arguments = map_arguments(partial(self._operand, step=step), step.arguments)
                     self.values.update(zip(step.results, self.run(step, arguments), strict=True))
             except RefusalError as refusal:

@@ -1,45 +1,35 @@
-"""Running a plan, and giving its results the form that each front returns."""
+"""Giving the results of a plan the form that each front returns."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from ..._core import runtime
-from ..calls import as_the_model, with_masks
+from ..calls import with_masks
+from ..calls.as_the_model import as_given, batch_axis, join_at
 from ..calls.moves import placed, resized
 from ..calls.samples import Samples
+from ..calls.trees import attached
 from ..calls.with_masks import Outputs
-from ..loop import each as loop
-from .cache import Part, Plan
-from .capture.recording import outputs_at, run_one
-from .graph import Graph, Ran
-
-
-def _suits_the_compiler(part: Part) -> bool:
-    graph, variant, _ = part
-    return not (graph.loops or graph.trace.reads) and (variant.is_compiled or not variant.packs)
-
-
-def _ran(samples: Samples, plan: Plan, part: Part) -> Ran:
-    return plan.ran.get(part.graph) or part.run(samples)
-
-
-def _is_whole(plan: Plan, samples: Samples) -> bool:
-    return len(plan.parts) == 1 and len(plan.parts[0].rows) == samples.count
+from ..trust.norms import sound_norms
+from .building import outputs_at
+from .capture.recording import run_one
+from .graph import Graph, Ran, with_its_rank
+from .placing import Placement
+from .plans import Part, Plan
 
 
 def _each(model: Any, samples: Samples, plan: Plan) -> dict[int, Outputs]:
     results: dict[int, Outputs] = {}
     for part in plan.parts:
-        found = part.graph.apart(_ran(samples, plan, part), part.lengths(samples))
-        results.update(zip(part.rows, found, strict=True))
-
-    def run(row: int) -> Outputs:
-        return run_one(model, samples, samples.cut(row), samples.lengths[row])
-
-    return results | loop.run_each(run, plan.looped, modules=plan.reach.modules)
+        ran = plan.ran.get(part.graph) or part.run(samples)
+        results.update(zip(part.rows, part.graph.apart(ran, part.lengths(samples)), strict=True))
+    with sound_norms(plan.known.reach.modules):
+        for row in plan.looped:
+            results[row] = run_one(model, samples, samples.cut(row), samples.lengths[row])
+    return results
 
 
 @runtime.uncompiled
@@ -48,12 +38,12 @@ def _call_uncompiled(run: Callable[[], Any]) -> Any:
 
 
 def _joined_with_masks(model: Any, samples: Samples, plan: Plan) -> tuple[Any, Any]:
-    results = _each(model, samples, plan)
-    probe = functools.partial(outputs_at, model, samples, next(iter(results), 0), reach=plan.reach)
+    results, reach = _each(model, samples, plan), plan.known.reach
+    probe = functools.partial(outputs_at, model, samples, next(iter(results), 0), reach=reach)
     outputs, masks = with_masks.join(samples, results, probe)
     if not results:
-        held = [own for module in plan.reach.called for own in module.parameters(recurse=False)]
-        outputs = loop.attached(outputs, [*held, *samples.tensors])
+        held = [own for module in reach.called for own in module.parameters(recurse=False)]
+        outputs = attached(outputs, [*held, *samples.tensors])
     return outputs, masks
 
 
@@ -77,71 +67,52 @@ def prepare_with_masks(
     model: Any, samples: Samples, plan: Plan, is_compiled: bool
 ) -> Callable[[], tuple[Any, Any]]:
     """For masked_vmap. The compiler sees what the returned function does, and not this."""
-    if not _is_whole(plan, samples) or plan.parts[0].graph.pinned is not None:
+    is_whole = len(plan.parts) == 1 and len(plan.parts[0].rows) == samples.count
+    if not is_whole or plan.parts[0].graph.pinned is not None:
         return functools.partial(_call_uncompiled, lambda: _joined_with_masks(model, samples, plan))
     graph = plan.parts[0].graph
     if graph in plan.ran:
         return functools.partial(_placed_uncompiled, graph, samples, plan.ran[graph])
-    if is_compiled and not _suits_the_compiler(plan.parts[0]):
+    if is_compiled and not plan.parts[0].suits_a_compiler():
         return functools.partial(_call_uncompiled, prepare_with_masks(model, samples, plan, False))
     run, tensors = plan.parts[0].prepare(samples, is_compiled)
     finish = _placed_uncompiled if is_compiled else _placed_with_masks
     return lambda: finish(graph, samples, run(tensors))
 
 
-def prepare_as_the_model(samples: Samples, plan: Plan) -> Callable[[], Any] | None:
-    """For the compiler, which sees what the returned function does. None if it could not."""
-    part, *others = plan.parts
-    if others or not _suits_the_compiler(part):
-        return None
-    run, tensors = part.prepare(samples, is_compiled=True)
-    finish = runtime.uncompiled(lambda ran: _one_as_the_model(samples, part, ran))
-    return lambda: finish(run(tensors))
-
-
-def run_as_the_model(model: Any, samples: Samples, plan: Plan) -> Any:
-    """For mask_model: with the axes and the widths that the model itself gives the batch."""
-    if len(plan.parts) == 1:
-        return _one_as_the_model(samples, plan.parts[0], _ran(samples, plan, plan.parts[0]))
-    results = dict(sorted(_each(model, samples, plan).items()))
-    graph = max(plan.parts, key=lambda part: max(map(samples.lengths.__getitem__, part.rows))).graph
-    ys = []
-    for number, (slot, axis) in enumerate(zip(graph.trace.outputs, graph.batch_axes, strict=True)):
-        parts = {row: own.tensors[number] for row, own in results.items()}
-        if axis is None and slot.is_fixed():
-            ys.append(next(iter(parts.values())))
-        else:
-            joined = as_the_model.join_at(
-                parts, samples.count, axis, graph.shapes(samples.widths)[number]
-            )
-            ys.append(as_the_model.as_given(*joined, samples.extents))
-    return graph.form.filled(ys)
-
-
-def _one_as_the_model(samples: Samples, part: Part, ran: Ran) -> Any:
-    graph, rows, each = part.graph, part.rows, ran.sizes(part.lengths(samples))
-    ys = graph.pooled(ran, part.lengths(samples))
-    is_moved = any(extent.starts for extent in samples.extents)
-    for number, (y, slot, axis) in enumerate(
-        zip(ys, graph.trace.outputs, graph.batch_axes, strict=False)
+def as_the_model(graph: Graph, samples: Samples, rows: Sequence[int], ran: Ran) -> list[Tensor]:
+    """Returns a graph's outputs with the axes and the widths that the model gives the batch."""
+    each = ran.sizes([samples.lengths[row] for row in rows])
+    placement, ys = Placement(samples, rows, each, graph.trace, graph.size), []
+    for y, slot, output in zip(
+        ran.outputs, graph.trace.outputs, graph.meeting.outputs, strict=True
     ):
-        if number in graph.losses:
+        if slot.is_whole:
+            ys.append(placement.whole(y, output.sample_axes))
+        elif output.is_shared:
+            ys.append(with_its_rank(y, slot)[0])
+        else:
+            ys.append(placement.place(with_its_rank(y, slot), slot, output.layout))
+    return ys
+
+
+def joined_as_the_model(
+    samples: Samples, parts: Sequence[tuple[Part, Ran]]
+) -> tuple[Graph, list[Tensor]]:
+    """As `as_the_model`, for several graphs. Also returns that of the longest sample."""
+    results: dict[int, Outputs] = {}
+    for part, ran in parts:
+        results.update(zip(part.rows, part.graph.apart(ran, part.lengths(samples)), strict=True))
+    longest = samples.by_size(list(results))[0]
+    graph, ys = next(part.graph for part, _ in parts if longest in part.rows), []
+    for number, (slot, output) in enumerate(
+        zip(graph.trace.outputs, graph.meeting.outputs, strict=True)
+    ):
+        each = {row: results[row].tensors[number] for row in sorted(results)}
+        if output.is_shared:
+            ys.append(each[longest])
             continue
-        y = y.unsqueeze(1) if slot.shape[:1] == (1,) else y
-        if axis is None and slot.is_fixed():
-            ys[number] = y[0]
-            continue
-        for own in slot.ragged():
-            longest = max(graph.shapes(lengths)[number][own] for lengths in {*each})
-            y = resized(y, own + 1, max(graph.shapes(samples.widths)[number][own], longest))
-        if len(rows) < samples.count:
-            y = y.new_zeros(samples.count, *y.shape[1:]).index_put((torch.tensor(rows),), y)
-        if is_moved and slot.ragged():
-            sizes = {row: graph.shapes(own)[number] for row, own in zip(rows, each, strict=True)}
-            lengths = {
-                own + 1: [sizes[row][own] if row in sizes else 0 for row in range(samples.count)]
-                for own in slot.ragged()
-            }
-            y = as_the_model.as_given(y, 0, lengths, samples.extents)
-        ys[number] = y if axis is None else y.movedim(0, axis).flatten(axis, axis + 1)
-    return graph.form.filled(ys)
+        axis = batch_axis(slot.example, None) if output.layout is None else output.layout.axis
+        joined = join_at(each, samples.count, axis, graph.shapes(samples.widths)[number])
+        ys.append(as_given(*joined, samples.extents))
+    return graph, ys

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.tracing import Operator
-from .sizes import Expr, Size, evaluate
+from .sizes import Expr, Size, evaluate, symbol
+
+BATCH = symbol("batch_size")  # in a capture for mask_model, which sees where the samples meet
 
 
 class RefusalError(Exception):
     """Why a model has no graph."""
+
+    is_final = False  # whether the loop would be wrong too
 
     def __init__(self, reason: str, line: str = "") -> None:
         super().__init__(reason)
@@ -45,6 +48,8 @@ class Slot:
     formula: Any = None  # each entry as an expression in its indices, if that is known
     is_uniform_draw: bool = False  # from [0, 1)
     tensor: Tensor | None = None  # a parameter, a buffer or a constant
+    is_whole: bool = False  # whether it is one tensor for the batch, of a shape that is not noted
+    present: Any = None  # while it is captured: the cell of a mask that is false in its holes
 
     def ragged(self) -> list[int]:
         return [axis for axis, size in enumerate(self.shape) if isinstance(size, Expr)]
@@ -57,15 +62,48 @@ class Slot:
         return self.source <= Source.MODEL
 
 
+class Marker:
+    """Stands in a step for what is no ATen operator, such as a hook."""
+
+    tags = ()
+
+    def __init__(self, name: str, lower: Callable[..., Any], needs_the_host: bool = True) -> None:
+        """`lower` is called as a rule's `batch` is. A compiler cannot take what needs the host."""
+        self.__name__, self.overloadpacket = name, self
+        self.lower, self.needs_the_host = lower, needs_the_host
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+@dataclass(eq=False)
+class Boxed:
+    """An argument of a marker that must not be searched for tensors, though it may be a list."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Selection:
+    """A call that picks entries by masks or indices. Its steps may stay within each sample."""
+
+    name: str
+    tensor: Slot
+    indices: list[Slot | None]
+
+
 @dataclass(eq=False)
 class Step:
-    op: Operator
+    op: Any  # an `Operator` or a `Marker`
     arguments: dict[str, Any]  # with slots for tensors, and expressions for sizes
     results: list[Slot]
     has_grad: bool
     line: str
     region: int | None = None  # the number of the checkpointed function that it lies in
     rule: Any = None  # without one, none of its sizes depends on the lengths
+    names_axes: bool = False  # whether the model's call has said which axes to reduce
+    selection: Selection | None = None  # that it is part of
+    is_alone: bool = False  # whether it lies in a module that mask_model was told to run alone
 
     def operands(self) -> list[Slot]:
         return [leaf for leaf in leaves(self.arguments.values()) if isinstance(leaf, Slot)]
@@ -88,7 +126,7 @@ class Trace:
     shared: set[int] = field(default_factory=set)  # the inputs that have no batch axis
     steps: list[Step] = field(default_factory=list)
     outputs: list[Slot] = field(default_factory=list)
-    effects: list[Step] = field(default_factory=list)  # batch norm's, on its buffers
+    effects: list[Step] = field(default_factory=list)  # such as a batch norm's on its buffers
     guards: dict[Expr, str] = field(default_factory=dict)  # conditions, and the model's line
     conversions: set[Any] = field(default_factory=set)  # the lines that made a size a plain number
     reads: dict[Expr, Read] = field(default_factory=dict)  # by their symbols, in order
@@ -104,9 +142,9 @@ class Trace:
     def is_from_values(self, size: Any) -> bool:
         return isinstance(size, Expr) and any(own in self.reads for own in size.symbols)
 
-    def failed_guard(self, lengths: tuple[int, ...]) -> Expr | None:
+    def failed_guard(self, lengths: tuple[int, ...], count: int = 1) -> Expr | None:
         """They are in order, so that none divides by a size that an earlier one rules out."""
-        given = dict(zip(self.lengths, lengths, strict=True))
+        given = dict(zip(self.lengths, lengths, strict=True)) | {BATCH: count}
         for guard in self.guards:
             try:
                 if not evaluate(guard, given):

@@ -43,6 +43,8 @@ class Batch:
         self._away: torch.device | None = None
         self.served: Data = None  # [N], unless every row is a sample of its own
         self.home: torch.device | None = None  # the device of the capture
+        self.hooks: Data = None  # what calls the model's hooks, in this call
+        self.shown: dict[Any, Value] = {}  # what each hook has handed on, by its step and tensor
         self.results: list[Data] = []  # of calls that are made for their effect
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Data:

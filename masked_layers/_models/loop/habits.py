@@ -1,111 +1,141 @@
-"""What a model does besides computing, and what its outputs are, as one sample shows."""
+"""What a model does besides computing, and what its outputs are, as rehearsals of it show."""
 
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor
 
-from ..._core import runtime, tracing
-from ..._nn.normalization import MaskedBatchNorm
-from ..calls.trees import holders_in, tensors_in
-from ..trust.places import Place
-from ..trust.ranks import CollectiveError
+from ..._core import tracing
+from ..calls.samples import Samples
+from ..calls.trees import leaves_of, tensors_in
+from ..trust import norms
+from ..trust.places import Place, Values
 from ..trust.reach import Reach
-from ..trust.rehearsal import Rehearsal, is_due_to_a_mode, rehearsal
+from ..trust.rehearsal import ModelError, Rehearsal, rehearsed
+from .meetings import Taping
+from .origins import Origin, Origins
+from .sites import Site
+from .tape import Tape
 
-_TOTALS = ("sum", "mean", "nansum", "dot", "var", "std", "trace", "mm", "linalg_vector_norm")
-
-
-def has_batch_statistics(modules: Iterable[nn.Module]) -> bool:
-    return any(
-        isinstance(own, (runtime.BatchNorm, MaskedBatchNorm))
-        and (own.training or own.running_mean is None)
-        for own in modules
-    )
+Run = Callable[[Mapping[str, Any]], Any]  # the model, on its arguments
 
 
-@dataclass
+class Seen(NamedTuple):
+    """One of the tensors that the model returns or keeps."""
+
+    shape: torch.Size
+    twice: torch.Size | None  # its shape for two copies of the sample
+    origin: Origin | None  # None unless it depends on the samples
+
+
+@dataclass(frozen=True)
 class Habits:
-    """Outputs are the tensors of the result, and go by their number."""
-
-    error: Exception | None = None  # if the model takes no sample by itself
-    effects: list[Place] = field(default_factory=list)  # what a call changes
-    losses: set[int] = field(default_factory=set)  # scalars that a sum, a mean or a loss has made
-    scalars: set[int] = field(default_factory=set)  # all other scalars that depend on the sample
-    keeps: str | None = None  # a place in which it leaves something of the sample
-    has_statistics: bool = False  # of the batch
-    has_collectives: bool = False
-    is_sharded: bool = False
-    takes_modes: bool = True
-    returns_objects: bool = False  # such as a cache
-
-
-class _Origins(tracing.DispatchMode):
-    """Which tensors depend on the sample, and whether each is a total with a single entry."""
-
-    def __init__(self, inputs: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.is_total = WeakIdKeyDictionary(dict.fromkeys(inputs, False))
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
-        given = runtime.pytree.tree_leaves((args, kwargs))
-        known = [x for x in given if isinstance(x, Tensor) and x in self.is_total]
-        name = tracing.name_of(op) if isinstance(op, tracing.Operator) else ""
-        is_total = name in _TOTALS or "loss" in name or "cross_entropy" in name
-        for y in runtime.pytree.tree_leaves(result) if known else ():
-            if isinstance(y, Tensor):
-                is_passed_on = y.numel() == 1 and any(self.is_total[x] for x in known)
-                self.is_total[y] = is_passed_on or (is_total and not y.ndim)
-        return result
+    reach: Reach
+    effects: Sequence[Place]  # what a call changes, apart from a batch norm's statistics
+    outputs: Sequence[Seen]
+    sites: Collection[Any]  # the calls that it is known to make
+    takes_batches: bool
+    has_statistics: bool  # of the batch
+    own_norms: Collection[Site]  # batch norms that treat each sample apart, as an instance norm
+    bar: str | None  # to running its samples one by one
+    changes: Collection[str] = ()  # the names of the places that were seen to change in a call
+    # The terms of each loss that count only once, by its outline.
+    shared_terms: Mapping[Any, Collection[int]] = field(default_factory=dict)
 
 
-def survey(run: Callable[[Any], Any], calls: Iterable[Any], reach: Reach) -> Habits:
-    """`calls` are the arguments of single samples. The first that the model takes decides."""
-    error = None
-    for arguments in calls:
-        try:
-            with (
-                rehearsal(reach) as own,
-                torch.set_grad_enabled(not own.is_sharded and torch.is_grad_enabled()),
-            ):
-                habits = _observe(run, arguments, own)
-            habits.effects, habits.is_sharded = list(own.effects.values()), own.is_sharded
-            return habits
-        except CollectiveError as refusal:
-            return Habits(refusal, has_collectives=True)
-        except Exception as own_error:
-            if reach.takes_modes and is_due_to_a_mode(own_error):
-                reach.takes_modes = False
-                return survey(run, [arguments], reach)
-            error = error or own_error.with_traceback(None)
-    has_statistics = has_batch_statistics(reach.modules)
-    return Habits(error, has_statistics=has_statistics, is_sharded=reach.is_sharded())
+def newly_kept(effects: Sequence[Place], before: Collection[int]) -> list[Tensor]:
+    """Returns the tensors that a run has left in these places. `before` has the ids of the old."""
+    places = [place for place in effects if not isinstance(place, Values)]
+    return [x for place in places for x in tensors_in(place.read()) if id(x) not in before]
 
 
-def _observe(run: Callable[[Any], Any], arguments: Any, own: Rehearsal) -> Habits:
-    origins = _Origins(tensors_in(arguments))
-    with origins if own.reach.takes_modes else nullcontext(), own.following():
-        result = run(arguments)
-    if not own.reach.takes_modes:
-        origins.is_total.update(dict.fromkeys(tensors_in(result), True))
-    habits = Habits(
-        takes_modes=own.reach.takes_modes,
-        has_collectives=own.has_collectives,
-        returns_objects=bool(holders_in(result)),
+def tensors_held(effects: Sequence[Place]) -> dict[int, Tensor]:
+    return {id(x): x for x in newly_kept(effects, ())}
+
+
+class _Watching(Taping):
+    """It also notes the batch norms."""
+
+    def __init__(self) -> None:
+        super().__init__(Tape())
+        self.norms: list[tuple[Site, torch.Size]] = []
+        self.statistics: set[int] = set()  # the ids of the buffers that they move
+
+    def normalise(
+        self, site: Site, func: Any, args: Any, kwargs: Any, takes_statistics: bool
+    ) -> Any:
+        is_torchs = func in norms.NORMS
+        x, *moved = (
+            norms.NORMS[func](*args, **kwargs)[:3] if is_torchs else (args[1], *args[0].buffers())
+        )
+        self.statistics.update(map(id, moved))
+        self.norms += [(site, x.shape)] if takes_statistics else []
+        return func(*args, **kwargs)
+
+
+class _Observation(NamedTuple):
+    tensors: list[tuple[torch.Size, Origin | None]]
+    effects: list[Place]
+    watching: _Watching
+    origins: Origins
+    bar: str | None
+
+
+def _observe(run: Run, arguments: Any, like: _Observation | None, own: Rehearsal) -> _Observation:
+    objects = leaves_of(arguments)
+    origins, watching = (
+        Origins(tensors_in(arguments), like.origins.reductions if like else ()),
+        _Watching(),
     )
-    habits.has_statistics = own.has_statistics or has_batch_statistics(own.reach.called)
-    for place in own.state.changed():
-        if any(x in origins.is_total for x in tensors_in(place.read())):
-            habits.keeps = next(iter(own.state.changes([place])), place.name)
-    habits.keeps = habits.keeps or next(
-        (p.name for p in own.written() if p.tensor in origins.is_total), None
+    with origins if own.reach.takes_modes else nullcontext(), watching:
+        result = own.run_model(run, arguments)
+    with tracing.unwatched():
+        changes = [pair for pair in own.changes_since(own.state) if not own.is_incidental(pair[0])]
+        effects = [place for place, _ in changes]
+        before = {id(x) for _, old in changes for x in tensors_in(old)}
+        found = [*tensors_in(result), *newly_kept(effects, before)]
+        tensors = [
+            (x.shape, origins.of(x) if own.reach.takes_modes else Origin(not x.ndim)) for x in found
+        ]
+        written = [place for place in own.written() if id(place.tensor) not in watching.statistics]
+        bars = [
+            f"it writes values of the batch into {p.name}" for p in written if origins.of(p.tensor)
+        ]
+    if own.has_collectives:
+        bars.append("it talks to other ranks")
+    if [*map(id, objects)] != [*map(id, leaves_of(arguments))]:
+        bars.append("it changes an object that it is given")
+    return _Observation(tensors, [*effects, *written], watching, origins, next(iter(bars), None))
+
+
+def survey(run: Run, samples: Samples, row: int, reach: Reach) -> Habits:
+    """Rehearses one sample, and two copies of it. Raises a `ModelError` if the sample fails."""
+    one = rehearsed(reach, lambda own: _observe(run, samples.alone(row), None, own))
+    two = None
+    with suppress(ModelError):
+        two = rehearsed(reach, lambda own: _observe(run, samples.alone(row, 2), one, own))
+    is_paired = two is not None and len(two.tensors) == len(one.tensors)
+    outputs = [
+        Seen(shape, twice, later if later and later.meeting else origin)
+        for (shape, origin), (twice, later) in zip(
+            one.tensors,
+            two.tensors if two and is_paired else [(None, None)] * len(one.tensors),
+            strict=True,
+        )
+    ]
+    pairs = zip(one.watching.norms, two.watching.norms if two else (), strict=False)
+    own_norms = {site for (site, a), (_, b) in pairs if a[1] != b[1] or a == b}
+    has_statistics = any(site not in own_norms for site, _ in one.watching.norms)
+    return Habits(
+        reach,
+        one.effects,
+        outputs,
+        one.watching.tape.sites,
+        two is not None,
+        has_statistics,
+        own_norms,
+        one.bar,
     )
-    for number, y in enumerate(tensors_in(result)):
-        if not y.ndim and y in origins.is_total:
-            (habits.losses if origins.is_total[y] else habits.scalars).add(number)
-    return habits

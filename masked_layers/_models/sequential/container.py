@@ -35,13 +35,12 @@ from ..._functional.costs import costs_on
 from ..._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceNorm
 from ..._nn.pooling import MaskedAttentionPool, MaskedPool
 from ..._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
-from ..eager.tracker import current
 from ..sliding import placement, resizing
 from ..sliding.cropped import convolve_each
 from ..sliding.recurrent import recur, recur_layer_in_steps
 from ..sliding.spans import fill, find_holes, find_spans, starts_at_zero
 from ..sliding.windows import Window, per_axis, transposed, windows_of
-from . import followed as tracked
+from . import other_layers
 from .kinds import (
     ADAPTIVE_MAX_POOLS,
     ATTENTION,
@@ -99,8 +98,6 @@ class MaskedSequential(nn.Sequential):
         return "channels_last=True" if self.channels_last else ""
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Masked:  # type: ignore[override]
-        if not torch.compiler.is_compiling() and (outer := current()) is not None:
-            return tracked.run_by_own_mask(outer, self.forward, x, mask, self.channels_last)
         check_values("x", x, min_rank=2)
         given = x.shape
         if self.channels_last:
@@ -127,7 +124,14 @@ class MaskedSequential(nn.Sequential):
                 f"shape {list(given)}, got {list(mask.shape)}. For the other order of axes, pass "
                 f"channels_last={other}. For a mask over the last of two axes, pass mask[:, None]."
             )
+        if mask.dtype != torch.bool and has_values(mask) and _reads_the_mask(self):
+            as_bool(mask.cpu())  # which raises, where an accelerator's assertion would be fatal
         return with_rank(as_bool(mask).expand(x.shape[0], *mask.shape[1:]).unsqueeze(1), x.ndim)
+
+
+def _reads_the_mask(block: nn.Sequential) -> bool:
+    """Whether a layer copies the mask to the host in any case."""
+    return any(_find_rule(layer) in (_recur, _by_a_route) for layer in _flattened(block))
 
 
 def _flattened(layers: Iterable[nn.Module]) -> list[nn.Module]:
@@ -177,10 +181,10 @@ def _run_one(
     if is_last and is_stock(layer, nn.Embedding):
         return layer(fill(x, mask)[:, 0]).movedim(-1, 1), mask, False
     rule, is_turned = _find_rule(layer), is_last and not isinstance(layer, BY_CHANNEL)
-    may_try = rule is _tracked and not has_values(mask) and may_pass_modules_at_trace_time()
+    may_try = rule is _by_a_route and not has_values(mask) and may_pass_modules_at_trace_time()
     if may_try and _needs_no_mask(layer, x, mask, is_turned):
         rule = None
-    if rule is _tracked or rule is _with_mask or rule is _ours or rule is _reduce:
+    if rule is _by_a_route or rule is _with_mask or rule is _ours or rule is _reduce:
         return *rule(layer, x, mask, is_last), True
     if rule is not None:
         return *rule(layer, x, mask), True
@@ -363,9 +367,9 @@ def _ours(layer: Any, x: Tensor, mask: Tensor, _: bool) -> Masked:
     return (result, mask) if isinstance(result, Tensor) else (result[0], result[1].unsqueeze(1))
 
 
-def _tracked(layer: nn.Module, x: Tensor, mask: Tensor, is_last: bool) -> Masked:
+def _by_a_route(layer: nn.Module, x: Tensor, mask: Tensor, is_last: bool) -> Masked:
     run = _turned(layer, is_last and not isinstance(layer, _MIXING))
-    y, new = tracked.run_layer(layer, run, is_last, fill(x, mask), mask)
+    y, new = other_layers.run_layer(layer, run, is_last, fill(x, mask), mask)
     y, mask = _checked(layer, y, mask if new is None else new)
     return fill(y, mask), mask
 
@@ -410,7 +414,7 @@ _CALLED: tuple[tuple[Any, Rule], ...] = (
     ((nn.RNNBase,), _recur),
     ((nn.Upsample,), _upsample),
 )
-# These are computed from the layer's attributes, so one with hooks is tracked instead.
+# These are computed from the layer's attributes, so one with hooks takes a route instead.
 _REPLACED: tuple[tuple[Any, Rule], ...] = (
     ((BatchNorm, InstanceNorm, nn.GroupNorm), _normalise),
     ((*of_each_rank("AdaptiveAvgPool"), *ADAPTIVE_MAX_POOLS), _adaptive_pool),
@@ -440,9 +444,9 @@ def _find_rule(layer: nn.Module) -> Rule | None:
     if not is_stock(layer, nn.Module) and "mask" in inspect.signature(forward).parameters:
         return _with_mask
     if any(isinstance(part, _MIXING) for part in layer.modules()):
-        return _tracked
+        return _by_a_route
     is_harmless = is_stock(layer, nn.Module) and not isinstance(layer, _ALONG_AN_AXIS)
-    return None if is_harmless else _tracked
+    return None if is_harmless else _by_a_route
 
 
 def masked_by_rule(model: nn.Module) -> list[nn.Module]:

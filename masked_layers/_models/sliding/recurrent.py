@@ -119,16 +119,15 @@ def recur_layer_in_steps(layer: torch.nn.RNNBase, x: Tensor, mask: Tensor) -> Te
     return recur_in_steps(layer.mode.lower(), x, mask, states, weights, *options)[0]
 
 
-def recur_from_start(
+def recur_by_name(
     kind: str,
     x: Tensor,
-    lengths: Tensor,
+    mask: Tensor,
     states: Sequence[Tensor],
     *options: Any,
     may_wait: bool,
 ) -> tuple[Tensor, ...]:
-    """`torch.lstm` or its like by name, for `x` `[N, L, C]` that is padded on the right."""
-    mask = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+    """`torch.lstm` or its like by name, for `x` `[N, L, C]` and a mask `[N, L]`."""
     if not (has_values(mask) if may_wait else is_free_to_read(mask)):
         return recur_in_steps(kind, x, mask, states, *options)
     state = states if kind == "lstm" else states[0]

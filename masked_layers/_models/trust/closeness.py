@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core.tracing import unwatched
+from ..calls.samples import Samples
 from .places import is_dense
 
 _HUGE = 1e4  # beyond this a value is taken for a fill, which says nothing of the others' scale
@@ -33,45 +34,19 @@ def are_close(found: Tensor, wanted: Tensor, precision: float) -> bool:
     return torch.allclose(found, wanted, tolerance, tolerance * scale, equal_nan=True)
 
 
-def _gradients(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor | None]:
-    """Along one direction that nothing in a model lines up with."""
-    ys, slopes = [], []
-    for number, y in enumerate(outputs):
-        if y.requires_grad and is_dense(y):
-            steps = torch.arange(y.numel(), device=y.device) % 9973 + 7 * number + 1
-            ys.append(y)
-            slopes.append(steps.float().sin().view(y.shape).to(y.dtype))
-    if not ys:
-        return [None] * len(sources)
-    return list(torch.autograd.grad(ys, sources, slopes, retain_graph=True, allow_unused=True))
-
-
 def _size(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).cpu()
 
 
-def gradients_differ(
-    pairs: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Tensor], precision: float
-) -> bool:
-    """In norm and loosely, since rounding may put a value on the other side of a kink."""
-    if not (pairs and sources):
-        return False
-    try:
-        wanted = _gradients([y for _, y in pairs], sources)
-    except RuntimeError:  # the model has no gradient, or checkpoints in the reentrant way
-        return False
-    return _differ(_gradients([y for y, _ in pairs], sources), wanted, precision)
-
-
 @unwatched()
-def _differ(
+def gradients_differ(
     found: Sequence[Tensor | None], wanted: Sequence[Tensor | None], precision: float
 ) -> bool:
+    """In norm and loosely, since rounding may put a value on the other side of a kink."""
     errors, sizes = [], []
     for a, b in zip(found, wanted, strict=True):
         if (like := a if b is None else b) is not None:
             a, b = (torch.zeros_like(like) if own is None else own for own in (a, b))
-            a, b = (own if is_dense(own) else own.to_dense() for own in (a, b))
             if not (size := _size(b)).isfinite():
                 a, b = a.where(b.isfinite(), 0), b.where(b.isfinite(), 0)
                 size = _size(b)
@@ -81,3 +56,21 @@ def _differ(
     return not all(
         e <= precision**0.25 * size + floor for e, size in zip(errors, sizes, strict=True)
     )
+
+
+def cropped(y: Tensor, like: Tensor, samples: Samples, row: int) -> Tensor:
+    """Returns the part of a batch's output in which a user would look for one sample."""
+    if y.ndim != like.ndim:  # a batch of one, or a length of 1, may have been squeezed away
+        y = y[row] if y.numel() != like.numel() and y.shape[:1] == (samples.count,) else y
+        return y.reshape(like.shape) if y.numel() == like.numel() else y
+    larger = [axis for axis in range(y.ndim) if y.shape[axis] > like.shape[axis]]
+    multiples = [axis for axis in larger if y.shape[axis] == samples.count * like.shape[axis]]
+    if not multiples and samples.count > 1:
+        return y
+    batch = min(multiples, key=lambda axis: like.shape[axis] > 1) if samples.count > 1 else None
+    for axis in larger:
+        size, width = like.shape[axis], y.shape[axis]
+        own = [e for e in samples.extents if (e.lengths[row], e.width) == (size, width)]
+        start = (own or samples.extents)[0].start_of(row, size, width)
+        y = y.narrow(axis, row * size if axis == batch else start, size)
+    return y

@@ -45,7 +45,7 @@ def is_equal(a: Any, b: Any) -> bool:
 
 
 class Place:
-    """One value, such as a closure's cell or a slot."""
+    """One value that a model's Python can read or write."""
 
     def __init__(
         self,
@@ -69,6 +69,38 @@ class Place:
     def changes(self, saved: Any) -> dict[str, Any]:
         """What it held, by name, where it now holds something else."""
         return {} if self.compare(self.read(), saved) else {self.name: saved}
+
+    def identity(self) -> Any:
+        """Returns a key that is equal for two objects that stand for one place."""
+        return id(self)
+
+
+class Named(Place):
+    """A closure's cell or a slot, which code can write only by its name."""
+
+
+class Entry(Place):
+    """One attribute, global or item. A class's table is written through its `owner`."""
+
+    def __init__(self, name: str, table: Any, key: Any, owner: Any = None) -> None:
+        self.name, self.table, self.key, self.compare = name, table, key, is_same
+        self._class = owner if isinstance(owner, type) else None
+
+    def read(self) -> Any:
+        return self.table.get(self.key, ABSENT)
+
+    def write(self, saved: Any) -> None:
+        if self._class is not None and saved is ABSENT:
+            delattr(self._class, self.key)
+        elif self._class is not None:
+            setattr(self._class, self.key, saved)
+        elif saved is ABSENT:
+            self.table.pop(self.key, None)
+        else:
+            self.table[self.key] = saved
+
+    def identity(self) -> Any:
+        return id(self._class or self.table), self.key
 
 
 class Attributes(Place):
@@ -96,16 +128,17 @@ class Attributes(Place):
         keys = [k for k in saved | now if now.get(k, ABSENT) is not saved.get(k, ABSENT)]
         return [k for k in keys if not is_same(now.get(k, ABSENT), saved.get(k, ABSENT))]
 
+    def changed_entries(self, saved: dict[str, Any]) -> list[tuple[Entry, Any]]:
+        """Returns each with its old value. That includes those that are left out."""
+        return [
+            (Entry(f"{self.name}.{key}", self.table, key, self.owner), saved.get(key, ABSENT))
+            for key in self._changed(saved)
+            if self.watches(key) or key in self.left_out
+        ]
+
     def write(self, saved: dict[str, Any]) -> None:
-        for key in self._changed(saved):
-            if not (self.watches(key) or key in self.left_out):
-                continue
-            if isinstance(self.owner, type):
-                setattr(self.owner, key, saved[key]) if key in saved else delattr(self.owner, key)
-            elif key in saved:
-                self.table[key] = saved[key]
-            else:
-                del self.table[key]
+        for entry, old in self.changed_entries(saved):
+            entry.write(old)
 
     def changes(self, saved: dict[str, Any]) -> dict[str, Any]:
         changed = filter(self.watches, self._changed(saved))
@@ -144,6 +177,9 @@ class Contents(Place):
         gone = [old for old, new in zip(saved, now, strict=False) if not is_same(old, new)]
         return {self.name: (*gone, *saved[len(now) :])}
 
+    def identity(self) -> Any:
+        return id(self.container)
+
 
 class Form(Place):
     """All of a tensor but its values, which a graph reads anew at each call."""
@@ -180,6 +216,9 @@ class Values(Place):
         # A write through .data, or by batch norm, raises no version, so only the values can tell.
         is_kept = self.tensor.is_set_to(saved[0]) and is_equal(*saved)
         return {} if is_kept else {self.name: saved}
+
+    def identity(self) -> Any:
+        return id(self.tensor), "values"
 
 
 class Stream(Place):

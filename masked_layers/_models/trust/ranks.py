@@ -1,11 +1,11 @@
 """Models whose forward talks to other ranks, which would not repeat an extra run."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 NO_LOOP = (
     "The model's layers are sharded, so each call of one waits for all ranks. It cannot run on one "
@@ -20,12 +20,18 @@ def is_sharded(module: nn.Module) -> bool:
     return bool(names & {"FSDPModule", "FullyShardedDataParallel"})
 
 
+def bar_to_masking(modules: Iterable[nn.Module]) -> str | None:
+    """Names a way of sharding inner layers whose calls to other ranks we cannot keep in step."""
+    for module in modules:
+        if "FullyShardedDataParallel" in {kind.__name__ for kind in type(module).__mro__}:
+            return "FullyShardedDataParallel"
+        if any(hasattr(x, "ds_id") for x in module.parameters(recurse=False)):
+            return "DeepSpeed's ZeRO-3"
+    return None
+
+
 def is_collective(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("torch.distributed")
-
-
-class CollectiveError(Exception):
-    """The other ranks would not make the same number of calls."""
 
 
 class _Done:
@@ -43,16 +49,7 @@ def as_the_only_rank(function: Any, args: Any, kwargs: Any) -> Any:
             part.data.copy_(second)
     elif name in ("all_gather_into_tensor", "all_gather_single"):
         first.data.view(-1, second.numel()).copy_(second.detach().flatten())
-    elif name not in ("all_reduce", "reduce", "broadcast", "barrier"):
-        raise CollectiveError(f"it calls {name}, which the other ranks would not repeat")
     return _Done() if given.get("async_op") else None
-
-
-class WithoutCollectives(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_collective(func):
-            raise CollectiveError(f"it calls {func.__name__}, which other ranks would not repeat")
-        return func(*args, **kwargs or {})
 
 
 def is_distributed() -> bool:

@@ -7,6 +7,7 @@ and all that they and the model lead to, through containers, closures and attrib
 import dataclasses
 import functools
 import gc
+import logging
 import os
 import sys
 import threading
@@ -23,9 +24,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core import runtime
-from .places import SCALARS, Attributes, Contents, Form, Place, is_equal, stream_of
+from ..._core import hooks, runtime
+from .footprint import Footprint
+from .places import SCALARS, Attributes, Contents, Form, Named, Place, is_equal, stream_of
 from .ranks import is_sharded
+from .state import State
 
 # With one of these, code may reach an attribute whose name it works out.
 _BY_ANY_NAME = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"}
@@ -39,6 +42,8 @@ _WRAPPERS: tuple[type, ...] = (
 )
 _WRAPPERS += (partial, functools.partialmethod, functools.cached_property)
 _SEARCHED = (nn.Module, types.SimpleNamespace, Namespace)  # whoever wrote their class
+_LOOKED_UP = (types.ModuleType, dict, list, set, deque, tuple)  # by their names
+_LOGGING = logging.Logger.handle.__code__
 CACHED = type(functools.cache(int))
 # The parts of torch that belong to a model.
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.distributions.")
@@ -68,9 +73,19 @@ def _names_in(code: types.CodeType) -> set[str]:
     return {*code.co_names, *(own for own in code.co_consts if isinstance(own, str))}
 
 
+def _caller_of_machinery(frame: types.FrameType) -> types.FrameType:
+    while frame.f_back is not None and _is_machinery(frame.f_globals.get("__name__") or ""):
+        frame = frame.f_back
+    return frame
+
+
 def _refill(local: threading.local, items: Any) -> None:
     vars(local).clear()
     vars(local).update(items)
+
+
+def _which_learn(module: nn.Module) -> tuple[bool, ...]:
+    return tuple(x.requires_grad for x in module.parameters())
 
 
 class Reach:
@@ -89,11 +104,13 @@ class Reach:
         """
         self._entered = entered
         self.takes_modes = True  # torch cannot make some tensor subclasses under a dispatch mode
+        self.footprint = Footprint(lambda name: self._under.get(name, ()))
+        self.fetching: list[nn.Module] = []  # whose hooks fetch their weights for each call
         self.places = list(known)
         self.modules: list[nn.Module] = []
         self.cached: set[int] = set()  # the ids of what an lru_cache holds
         self.called: dict[nn.Module, None] = {}  # in order
-        self._opened, self._names = opened, set(runtime.MODULE_TABLES)
+        self._opened, self._names = opened, {*runtime.MODULE_TABLES, *hooks.TABLES}
         self._seen: dict[int, Any] = {}
         self._attributes: dict[int, Attributes] = {}  # by the id of their owner
         self._unnamed: defaultdict[str, list[Attributes]] = defaultdict(list)
@@ -102,7 +119,18 @@ class Reach:
         self._codes: dict[int, tuple[types.CodeType, dict[str, Any], bool]] = {}
         self._waiting: list[tuple[str, Any]] = []
         self._python_modules: dict[int, Any] = {}
+        self._watch_hooks(hooks.SHARED_TABLES)
         self.add(*roots)
+        self.first_state = State(self.places)  # as each place was before any code could read it
+        # The ids of the user's hooks that change a value. With None, all run as part of the model.
+        self.acting_hooks: Collection[int] | None = None
+        self.sorts_hooks = False  # whether a rehearsal is to find out which do
+
+    def runs_hook(self, hook: hooks.Hook) -> bool:
+        """Whether a rehearsal calls it. No weight is fetched, and no backward hook is set up."""
+        if hook.purpose is hooks.Purpose.USER:
+            return self.acting_hooks is None or id(hook.function) in self.acting_hooks
+        return hook.purpose is hooks.Purpose.MODEL
 
     def add(self, *roots: Any) -> None:
         self._waiting += [(type(root).__name__, root) for root in roots]
@@ -125,28 +153,33 @@ class Reach:
 
     @contextmanager
     def following(self, on_found: Callable[[], None]) -> Iterator[None]:
-        """Add what this thread's code names, and tell of it before that code runs."""
+        """Adds what this thread's code names, and tells of it before that code runs."""
         importing: list[types.FrameType] = []  # no import or exec is watched or undone
 
-        def profile(frame: types.FrameType, event: str, _: Any) -> None:
-            if event == "call" and not importing:
-                module = frame.f_globals.get("__name__") or ""
-                if frame.f_code.co_name in ("_find_and_load", "<module>"):
-                    importing.append(frame)
-                elif not _is_machinery(module):
-                    self._enter(frame, module)
-                    on_found()
-            elif event == "return" and importing and importing[0] is frame:
+        def in_import(_: types.FrameType, event: str, __: Any) -> None:
+            if event == "return":
                 importing.clear()
 
-        before: Any = sys.getprofile()
-        sys.setprofile(profile)
+        def on_call(frame: types.FrameType, *_: Any) -> Any:
+            if importing:
+                return None
+            if frame.f_code.co_name in ("_find_and_load", "<module>"):
+                importing.append(frame)
+                return in_import
+            if not _is_machinery(module := frame.f_globals.get("__name__") or ""):
+                self._enter(frame, module)
+                on_found()
+                return self.footprint.follow(frame)
+            if frame.f_code is _LOGGING:
+                self.footprint.note_output(_caller_of_machinery(frame))
+            return None
+
+        before = sys.gettrace()  # a profiler's function could not be put back, if it is C
+        sys.settrace(on_call)
         try:
             yield
         finally:
-            sys.setprofile(before if callable(before) else None)
-            if hasattr(before, "enable"):  # cProfile's, which is written in C
-                before.enable()
+            sys.settrace(before)
 
     def _enter(self, frame: types.FrameType, module: str) -> None:
         code = frame.f_code
@@ -155,9 +188,7 @@ class Reach:
             is_opening = not module.startswith(_LAYERS) and bool(names & _BY_ANY_NAME)
             self._codes[id(code)] = code, frame.f_globals, is_opening
             self._read_code(frame.f_globals, names, is_opening)
-        if code is runtime.MODULE_CALL:
-            self.called[frame.f_locals["self"]] = None
-        elif self._codes[id(code)][2]:
+        if self._codes[id(code)][2]:
             for value in frame.f_locals.values():
                 self._open(value)
         self._search()
@@ -220,7 +251,7 @@ class Reach:
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(name, value)
-            if isinstance(value, types.ModuleType) or id(value) in self._attributes:
+            if isinstance(value, _LOOKED_UP) or id(value) in self._attributes:
                 self._under[name].append(value)
             if name in self._opening:
                 self._open(value)
@@ -279,7 +310,7 @@ class Reach:
         for name, cell in zip(names, function.__closure__ or (), strict=True):
             place = (cell, "cell_contents")
             if not _is_machinery(function.__globals__.get("__name__") or ""):
-                self._keep(Place(name, partial(getattr, *place), partial(setattr, *place)))
+                self._keep(Named(name, partial(getattr, *place), partial(setattr, *place)))
             else:  # a decorator's, such as no_grad's, around a function of the model
                 held = gc.get_referents(cell)
                 self._waiting += [(name, own) for own in held if callable(own)]
@@ -293,8 +324,11 @@ class Reach:
         if issubclass(kind, weakref.ProxyTypes):
             self._waiting.append((name, value.__repr__.__self__))
             return
+        if issubclass(kind, nn.Module) and hooks.is_lazy(value):  # whose first call is for good
+            self._waiting += [(name, child) for child in value.children()]
+            return
         if issubclass(kind, nn.Module):
-            self.modules.append(value)
+            self._visit_module(value)
         if issubclass(kind, torch.jit.ScriptModule):  # its state lives outside of Python
             self._waiting.append((name, (*value.parameters(), *value.buffers(), *value.children())))
             place = (value, "training")
@@ -315,7 +349,29 @@ class Reach:
             for slot in vars(base).values() if "__slots__" in vars(base) else ():
                 if isinstance(slot, types.MemberDescriptorType):
                     read, write = partial(slot.__get__, value), partial(slot.__set__, value)
-                    self._keep(Place(f"{kind.__name__}.{slot.__name__}", read, write))
+                    self._keep(Named(f"{kind.__name__}.{slot.__name__}", read, write))
+
+    def _visit_module(self, module: nn.Module) -> None:
+        self.modules.append(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            return
+        tables = [vars(module)[name] for name in hooks.TABLES]
+        if module is self._entered:
+            self._seen |= {id(table): table for table in tables}
+            return
+        self._watch_hooks(tables)
+        if hooks.fetches_weights(module) and not self._opened:
+            self.fetching.append(module)
+            for part in module.modules():  # whose tables get other tensors at each call
+                self._seen |= {id(table): table for table, _, _ in hooks.own_tensors(part)}
+            learning = partial(_which_learn, module)
+            self.places.append(Place("requires_grad", learning, lambda _: None, tuple.__eq__))
+
+    def _watch_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
+        """What a hook leads to counts only once it runs, since one that looks on may not."""
+        for table in () if self._opened else tables:
+            self._seen[id(table)] = table
+            self.places.append(Contents("the hooks", table))
 
     def _is_read_unseen(self, kind: type) -> bool:
         """Whether code that is not followed reads the attributes of such an object."""

@@ -1,78 +1,158 @@
 """Runs that leave nothing behind and draw no random number, so that two can be compared."""
 
+import builtins
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._core import runtime, tracing
-from . import ranks
+from ..._core import hooks, runtime, tracing
+from ..._core.hooks import Hook, Passage
+from ..._core.patches import ForkSafeLock, intercepted
+from ..._functional.normalization import batch_norm_of
+from . import norms, ranks
 from .chance import is_random, without_chance
-from .norms import batch_norm
-from .places import Form, Place, Stream, Values, is_dense
+from .module_calls import Pass, call_module, with_fetched_dtypes
+from .places import Entry, Form, Place, Stream, Values
 from .reach import Reach
+from .stand_ins import StandIns, is_plain
 from .state import State
+from .widening import HALVES, Widening
 
-_one_at_a_time = threading.RLock()  # or one rehearsal would save what another has changed
-_thread = threading.local()
+Result = TypeVar("Result")
+
 RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _TF32 = 2.0**-10
+_WIDENED = 2.0**-18  # what follows from the lengths alone is still rounded to half precision
+
+_one_at_a_time = ForkSafeLock()  # or one rehearsal would save what another has changed
+_thread = threading.local()
+
+
+class ModelError(Exception):
+    """The model's own code has raised an error in a rehearsal. That is the caller's to see."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(f"{type(cause).__name__}: {cause!s:.200}")
+        self.cause = cause
 
 
 class Rehearsal:
     """It knows what the runs have changed so far, and can put that back."""
 
     def __init__(self, reach: Reach) -> None:
-        self.reach, self.state = reach, State(reach.places)
-        self.is_sharded = reach.is_sharded()
-        self.effects: dict[int, Place] = {}  # the places that any run has changed
+        self.reach, self.state, self.stand_ins = reach, State(reach.places), StandIns(reach)
+        self.effects: dict[Any, Place] = {}  # the places that any run has changed
+        self.widening: Widening | None = None
         self.precision = 0.0  # the rounding of the coarsest arithmetic
-        self.has_collectives = self.has_statistics = False
-        self._held: dict[int, Form] = {}  # the model's tensors, by their memory
+        self.has_collectives = False
+        self.freezes_norms = False  # whether a batch norm treats the samples apart, for a check
+        self.acting: set[Any] = set()  # the hooks that have run, and changed a value
+        self._held: dict[int, tuple[str, Tensor]] = {}  # the model's tensors, by their memory
         self._searched = 0
         # For each that was written to: what it held before, and after this thread's last write.
         self._written: dict[int, tuple[State, State]] = {}
 
+    def _catch_up(self) -> None:
+        self.state.catch_up()
+        self.reach.first_state.catch_up()
+
     @contextmanager
-    def following(self) -> Iterator[None]:
-        """The model's own code runs within this, so that what it may change is saved first."""
-        with self.reach.following(self.state.catch_up):
+    def following(self, passed_over: Pass = with_fetched_dtypes) -> Iterator[None]:
+        """The model's own code runs within this, so that what it may change is saved first.
+
+        `passed_over` stands in for each hook that must not fire.
+        """
+
+        def run_hook(hook: Hook, passage: Passage) -> Passage:
+            if not self.reach.runs_hook(hook):
+                return passed_over(hook, passage)
+            self.reach.add(hook.function)
+            self._catch_up()
+            return self._run_hook(hook, passage)
+
+        def on_module(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            self.reach.called[module] = None
+            return call_module(module, Passage(args, kwargs), run_hook)
+
+        def silently(*_: Any, **__: Any) -> None:
+            self.reach.footprint.note_output(sys._getframe(2))
+
+        with (
+            hooks.module_calls_by(on_module),
+            intercepted(builtins, "print", silently),
+            intercepted(builtins, "breakpoint", silently),
+            self.reach.following(self._catch_up),
+        ):
             yield
 
+    def _run_hook(self, hook: Hook, passage: Passage) -> Passage:
+        if hook.purpose is not hooks.Purpose.USER or not self.reach.sorts_hooks:
+            return hook.run(passage, [])
+        result, has_acted = hooks.run_watched(hook, passage)
+        self.acting |= {id(hook.function)} if has_acted else set()
+        return result
+
+    def run_model(self, run: Callable[..., Result], *args: Any) -> Result:
+        """Returns `run(*args)`, which runs the model's own code, or raises a `ModelError`."""
+        try:
+            with self.following():
+                return run(*args)
+        except Exception as error:
+            if runtime.is_out_of_memory(error) or isinstance(error, Warning):
+                raise
+            raise ModelError(error) from None
+
+    def changes_since(self, state: State) -> list[tuple[Place, Any]]:
+        """Returns what this thread has changed, entry by entry, with the old values."""
+        with tracing.unwatched():
+            footprint, differing = self.reach.footprint, state.differing()
+            touched = footprint.touched_containers(state.places) if differing else set()
+            return [own for pair in differing for own in footprint.own_changes(*pair, touched)]
+
     def has_drawn(self) -> bool:
-        """From a generator of Python's or NumPy's, whose draws cannot be taken out."""
+        """Whether it has used a generator of Python's or NumPy's, whose draws cannot be fixed."""
         return any(isinstance(p, Stream) for p in (*self.effects.values(), *self.state.changed()))
 
+    def is_incidental(self, place: Place) -> bool:
+        """A random stream moves by itself, and torch derives some attributes anew for each call."""
+        if not isinstance(place, Entry):
+            return isinstance(place, Stream)
+        owners = [module for module in self.reach.modules if vars(module) is place.table]
+        return any(place.key in runtime.derived_attributes(module) for module in owners)
+
     def written(self) -> list[Any]:
+        """Returns the `Values` of the tensors that the runs have written into."""
         return [before.places[0] for before, _ in self._written.values()]
 
     def reset(self) -> None:
-        with tracing.unwatched():
-            # FSDP exchanges the parameters as it goes, and keeps its own account of that.
-            changed = self.state.restore(
-                lambda place: self.is_sharded and place.name == "_parameters"
-            )
-            self.effects |= {id(place): place for place in changed}
-            for key, (before, after) in self._written.items():
-                self.effects[key] = before.places[0]
-                if not after.changed():  # or else another thread has had the last word
-                    before.restore()
-            self._written.clear()
+        for place, old in self.changes_since(self.state):
+            with tracing.unwatched():
+                place.write(old)
+            self.effects[place.identity()] = place
+        self.reset_tensors()
+
+    @tracing.unwatched()
+    def reset_tensors(self) -> None:
+        for before, after in self._written.values():
+            self.effects[before.places[0].identity()] = before.places[0]
+            if not after.changed():  # or else another thread has had the last word
+                before.restore()
+        self._written.clear()
 
     @contextmanager
     def writing(self, tensors: list[Any]) -> Iterator[None]:
-        for place in self.reach.places[self._searched :]:
-            if isinstance(place, Form) and _is_plain(x := place.tensor):
-                is_fsdps = self.is_sharded and x.requires_grad
-                self._held |= {} if is_fsdps else {id(x.untyped_storage()): place}
+        new = [(p.name, p.tensor) for p in self.reach.places[self._searched :] if type(p) is Form]
+        new += [] if self._searched else [("a weight", x) for x in self.stand_ins.tensors()]
+        self._held = {id(x.untyped_storage()): (n, x) for n, x in new if is_plain(x)} | self._held
         self._searched = len(self.reach.places)
-        found = [self._held.get(id(x.untyped_storage())) for x in tensors if _is_plain(x)]
-        places = {id(own.tensor): [Values(own.name, own.tensor)] for own in found if own}
+        found = [self._held.get(id(x.untyped_storage())) for x in tensors if is_plain(x)]
+        places = {id(own[1]): [Values(*own)] for own in found if own}
         before = {
             key: self._written[key][0] if key in self._written else State(own)
             for key, own in places.items()
@@ -80,39 +160,51 @@ class Rehearsal:
         yield
         self._written |= {key: (before[key], State(own)) for key, own in places.items()}
 
+    def note_precision(self, op: Any, y: Tensor) -> None:
+        is_widened = self.widening is not None and self.widening.is_complete and y.dtype in HALVES
+        rounding = _WIDENED if is_widened else torch.finfo(y.dtype).eps
+        self.precision = max(self.precision, rounding, _TF32 if uses_tf32(op, y) else 0)
 
-def _is_plain(x: Any) -> bool:
-    return type(x) in runtime.PLAIN_TYPES and is_dense(x)
+
+def uses_tf32(op: Any, y: Tensor) -> bool:
+    if not (y.is_cuda and y.dtype in (torch.float32, *HALVES) and isinstance(op, tracing.Operator)):
+        return False
+    name = tracing.name_of(op)
+    if "conv" in name or "rnn" in name:
+        return torch.backends.cudnn.enabled and runtime.allows_tf32(
+            "rnn" if "rnn" in name else "conv"
+        )
+    return name.endswith(("mm", "matmul", "linear")) and runtime.allows_tf32("matmul")
 
 
 class _Operators(tracing.DispatchMode):
     def __init__(self, rehearsal: Rehearsal) -> None:
         super().__init__()
-        self._rehearsal, self._dtypes = rehearsal, set[tuple[torch.dtype, bool]]()
+        self._rehearsal = rehearsal
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        y = self._run(op, args, kwargs or {})
-        if type(y) is Tensor and y.numel() and (y.dtype, y.is_cuda) not in self._dtypes:
-            self._dtypes.add((y.dtype, y.is_cuda))
-            if y.is_floating_point():
-                rounding = max(torch.finfo(y.dtype).eps, _TF32 if _may_use_tf32(y) else 0)
-                self._rehearsal.precision = max(self._rehearsal.precision, rounding)
-        return y
+        kwargs, widening = kwargs or {}, self._rehearsal.widening
+        if (
+            torch.is_inference_mode_enabled()
+            and isinstance(op, tracing.Operator)
+            and tracing.is_composite(op)
+        ):
+            with self:
+                return tracing.run_composite(op, *args, **kwargs)
+        result = (
+            widening.run(self._run, op, args, kwargs) if widening else self._run(op, args, kwargs)
+        )
+        y = result[0] if type(result) is tuple and result else result
+        if type(y) is Tensor and y.is_floating_point() and y.numel():
+            self._rehearsal.note_precision(op, y)
+        return result
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, tracing.Operator) or not (is_random(op) or tracing.changed_by(op)):
             return op(*args, **kwargs)
-        if tracing.is_composite(op):  # under inference_mode
-            with self:
-                return tracing.run_composite(op, *args, **kwargs)
         arguments, written = tracing.bound(op, args, kwargs), tracing.changed_by(op)
         with self._rehearsal.writing(runtime.pytree.tree_leaves([arguments[n] for n in written])):
             return without_chance(op, arguments) if is_random(op) else op(*args, **kwargs)
-
-
-def _may_use_tf32(x: Tensor) -> bool:
-    """cuDNN does by default."""
-    return x.is_cuda and x.dtype == torch.float32
 
 
 class _Functions(TorchFunctionMode):
@@ -123,19 +215,27 @@ class _Functions(TorchFunctionMode):
         self._rehearsal = rehearsal
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.batch_norm:
-            self._rehearsal.has_statistics |= bool(kwargs.get("training"))
-            return batch_norm(*args, **kwargs)
-        if func is torch.batch_norm:
-            self._rehearsal.has_statistics |= args[5] if len(args) > 5 else kwargs["training"]
+        if torch.compiler.is_dynamo_compiling():  # which traces through a mode
+            return func(*args, **kwargs or {})
+        rehearsal, kwargs = self._rehearsal, kwargs or {}
+        if rehearsal.stand_ins:
+            args, kwargs = rehearsal.stand_ins.swapped((args, kwargs))
+        if rehearsal.freezes_norms and func in norms.BATCH_NORMS:
+            return (
+                args[1] if func is batch_norm_of else norms.NORMS[func](*args, **kwargs).input
+            ).tanh()
+        if func is batch_norm_of:
+            with self:
+                return norms.on_this_rank(*args)
         if func in RECURRENT:  # cuDNN draws for itself, and asserts if its rate changes later
+            if rehearsal.widening is not None:  # its backward reads a workspace in its own dtype
+                rehearsal.widening.is_complete = False
             place = 5 if type(args[3]) is bool else 6  # which is later for packed input
             return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
-        if ranks.is_collective(func) and not self._rehearsal.is_sharded:
-            self._rehearsal.has_collectives = True
+        if ranks.is_collective(func):
+            rehearsal.has_collectives = True
             return ranks.as_the_only_rank(func, args, kwargs)
-        return func(*args, **kwargs)
+        return norms.SOUND.get(func, func)(*args, **kwargs)
 
 
 def is_rehearsing() -> bool:
@@ -144,8 +244,8 @@ def is_rehearsing() -> bool:
 
 @contextmanager
 def on_scratch(reach: Reach) -> Iterator[Rehearsal]:
-    """Whatever changes in the known places is put back, and no mode or hook looks on."""
-    with _one_at_a_time, ExitStack() as undo:
+    """Whatever this thread changes in the known places is put back, and no mode looks on."""
+    with _one_at_a_time.held(), ExitStack() as undo:
         undo.enter_context(tracing.paused())
         undo.enter_context(runtime.without_the_compiler())  # which would compile our modes
         undo.enter_context(runtime.without_save_hooks())
@@ -165,7 +265,7 @@ def rehearsal(reach: Reach) -> Iterator[Rehearsal]:
             yield own
         return
     # Nobody sees the draws and writes then, so all that they could reach is saved.
-    held = [own for own in reach.places if isinstance(own, Form) and _is_plain(own.tensor)]
+    held = [own for own in reach.places if isinstance(own, Form) and is_plain(own.tensor)]
     values = [Values(own.name, own.tensor) for own in held if not own.tensor.requires_grad]
     with on_scratch(reach) as own, torch.random.fork_rng(), _Functions(own):
         before = State(values)
@@ -177,6 +277,18 @@ def rehearsal(reach: Reach) -> Iterator[Rehearsal]:
             before.restore()
 
 
-def is_due_to_a_mode(error: Exception) -> bool:
-    """The second is from torch 2.6, where no mode takes `torch.cond` and its like."""
-    return any(own in str(error) for own in ("a new Tensor subclass", "no rule registered for HOP"))
+def rehearsed(reach: Reach, job: Callable[[Rehearsal], Result]) -> Result:
+    """Returns `job(rehearsal)`. A model that only fails under a dispatch mode goes without one."""
+    try:
+        with rehearsal(reach) as own:
+            return job(own)
+    except ModelError as first:
+        if not reach.takes_modes:
+            raise
+        reach.takes_modes = False
+        try:
+            with rehearsal(reach) as own:
+                return job(own)
+        except BaseException as second:
+            reach.takes_modes = True
+            raise (first if isinstance(second, ModelError) else second) from None

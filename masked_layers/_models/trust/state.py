@@ -5,59 +5,96 @@ from itertools import chain
 from operator import getitem, is_
 from typing import Any
 
-from .places import ABSENT, Attributes, Contents, Form, Place, Stream, form_of, is_same
+from .places import (
+    ABSENT,
+    Attributes,
+    Contents,
+    Entry,
+    Form,
+    Named,
+    Place,
+    Stream,
+    form_of,
+    is_same,
+)
 
 
 class State:
-    """What some places hold now."""
+    """What some places held when each was first saved."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
-        self.places, self._saved = places, list[Any]()
-        self._glance: _Glance | None = None
+    def __init__(self, places: Sequence[Place], saved: Sequence[Any] = ()) -> None:
+        self.places, self._saved = places, list(saved)
+        self._flattened: _FlatState | None = None
         self.catch_up()
 
     def catch_up(self) -> None:
         """Save the places that have been added since."""
         if len(self._saved) < len(self.places):
             self._saved += [place.read() for place in self.places[len(self._saved) :]]
+            self._flattened = None
 
-    def _pairs(self) -> list[tuple[Place, Any]]:
+    def pairs(self) -> list[tuple[Place, Any]]:
         return list(zip(self.places, self._saved, strict=False))
 
     def changed(self) -> list[Place]:
-        return [place for place, saved in self._pairs() if place.changes(saved)]
+        return [place for place, saved in self.pairs() if place.changes(saved)]
 
-    def changes(self, among: Collection[Place] | None = None) -> dict[str, Any]:
-        """The old values, by name. A random stream moves by itself, so it does not count."""
+    def changes(self) -> dict[str, Any]:
+        """Returns the old values, by name. A random stream moves by itself, and does not count."""
         found: dict[str, Any] = {}
-        for place, saved in self._pairs():
-            if not isinstance(place, Stream) and (among is None or place in among):
+        for place, saved in self.pairs():
+            if not isinstance(place, Stream):
                 found |= place.changes(saved)
         return found
 
-    def restore(self, is_spared: Callable[[Place], bool] = lambda _: False) -> list[Place]:
-        """Returns the places that had changed."""
-        changed = []
-        for place, saved in self._pairs():
-            if place.changes(saved):
-                changed.append(place)
-            if (changed[-1:] == [place] or getattr(place, "left_out", None)) and not is_spared(
-                place
-            ):
-                place.write(saved)
-        return changed
+    def differing(self) -> list[tuple[Place, Any]]:
+        """Returns the places that may need putting back, with their old values."""
+        return [
+            (place, saved)
+            for place, saved in self.pairs()
+            if getattr(place, "left_out", None) or place.changes(saved)
+        ]
+
+    def restore(self) -> None:
+        for place, saved in self.differing():
+            place.write(saved)
+
+    def restore_only(self, places: Collection[Place]) -> None:
+        """Puts back these places, or these entries of its places."""
+        wanted = {place.identity() for place in places}
+        for place, saved in self.differing():
+            parts = (
+                place.changed_entries(saved) if isinstance(place, Attributes) else [(place, saved)]
+            )
+            for part, old in parts:
+                if part.identity() in wanted:
+                    part.write(old)
+
+    def without(self, left_out: Collection[Place], instead: Sequence[Place]) -> "State":
+        """Returns a state that does not watch these places or entries, but those `instead`."""
+        identities, pairs = {place.identity() for place in left_out}, list[tuple[Place, Any]]()
+        for place, saved in self.pairs():
+            table = getattr(place, "table", getattr(place, "container", None))
+            keys = {own.key for own in left_out if isinstance(own, Entry) and own.table is table}
+            if keys:
+                part = Attributes(place.name, None, table, getattr(place, "names", None))
+                part.left_out = keys | getattr(place, "left_out", set())
+                pairs.append((part, dict(saved)))
+            elif place.identity() not in identities:
+                pairs.append((place, saved))
+        return State([*(place for place, _ in pairs), *instead], [saved for _, saved in pairs])
 
     def is_unchanged(self) -> bool:
         """As `not changes()`, but quick enough for every call."""
-        if self._glance is not None and self._glance.sees_no_change():
+        if self._flattened is not None and self._flattened.sees_no_change():
             return True
         if self.changes():
             return False
-        self._glance = _Glance(self._pairs())
+        self._flattened = _FlatState(self.pairs())
         return True
 
 
-class _Glance:
+class _FlatState:
     """All places in a few flat lists, which C compares by identity. It may raise a false alarm."""
 
     def __init__(self, pairs: list[tuple[Place, Any]]) -> None:
@@ -82,7 +119,7 @@ class _Glance:
                 self._views += place.views
             elif isinstance(place, Form):
                 self._tensors.append(place.tensor)
-            elif type(place) is Place and saved is not ABSENT and place.compare is is_same:
+            elif type(place) in (Place, Named) and saved is not ABSENT and place.compare is is_same:
                 self._readers.append(place.get)
             elif not isinstance(place, Stream):
                 self._others.append((place, saved))

@@ -63,8 +63,8 @@ def is_asserting(truth: bool) -> bool:
         return True
     frame = model_frame()
     code = [own for own in dis.get_instructions(frame.f_code) if own.opname != "TO_BOOL"]
-    jump = next(own for own in code if own.offset >= frame.f_lasti)
-    if not jump.opname.endswith(("_IF_TRUE", "_IF_FALSE")):
+    jump = next((own for own in code if own.offset >= frame.f_lasti), None)
+    if jump is None or not jump.opname.endswith(("_IF_TRUE", "_IF_FALSE")):
         return False
     start = jump.offset + 1 if jump.opname.endswith("TRUE") == truth else jump.argval
     turns = (

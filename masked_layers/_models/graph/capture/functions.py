@@ -15,15 +15,19 @@ from torch.overrides import TorchFunctionMode
 from ...._core.dtypes import widest_float
 from ...._core.runtime import pad_packed, pytree
 from ...._core.symbols import SYMBOLIC
-from ...._core.tracing import overloads, paused
+from ...._core.tracing import name_of, overloads, paused
+from ...._functional.normalization import batch_norm_of, normalise_batch
 from ...sliding.windows import per_axis
-from ...trust.norms import batch_norm
+from ...trust.norms import batch_norm, uses_the_batch
+from ...trust.ranks import is_collective
 from ...trust.rehearsal import RECURRENT
+from ...trust.stand_ins import StandIns
 from ..registry import is_ragged
 from ..rewrites.making import one_hot, scalar
 from ..rewrites.moving import unfold
-from ..trace import Source
+from ..trace import BATCH, Boxed, Source
 from ..traced import Traced, real_of
+from .collectives import record_collective
 from .gradients import gradient
 from .recorder import Recorder
 
@@ -119,6 +123,11 @@ def _set_item(x: Tensor, key: Any, value: Any) -> None:
     operator.setitem(*_selected(x, key), value)  # type: ignore[call-overload]
 
 
+def _uniform_between(x: Tensor, low: Any = 0, high: Any = 1, **options: Any) -> Tensor:
+    """torch would read bounds that are tensors, as those of NEFTune are."""
+    return x.uniform_(**options).mul_(high - low).add_(low)
+
+
 def _is_one_value_for_each(x: Tensor, key: Any, value: Any) -> bool:
     is_mask = isinstance(key, Tensor) and key.dtype == torch.bool and key.ndim > 0
     return is_mask and isinstance(value, Tensor) and value.ndim == x.ndim - key.ndim + 1
@@ -158,12 +167,21 @@ _UNFOLLOWED = {
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, stand_ins: StandIns) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._stand_ins = recorder, stand_ins
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._stand_ins:
+            args, kwargs = self._stand_ins.swapped((args, kwargs))
+        if func is batch_norm_of:
+            with self:
+                return self._batch_norm_of(*args)
+        if is_collective(func):
+            return record_collective(self._recorder, func, args, kwargs)
+        if func is Tensor.uniform_ and any(isinstance(end, Tensor) for end in args[1:]):
+            return _uniform_between(*args, **kwargs)
         if func in _UNFOLLOWED:
             raise self._recorder.refuse(_UNFOLLOWED[func])
         if func is torch.autograd.grad:
@@ -195,6 +213,28 @@ class Functions(TorchFunctionMode):
             args = self._autocast(func, args)
         return (batch_norm if func is F.batch_norm else func)(*args, **kwargs)
 
+    def _batch_norm_of(self, layer: Any, x: Tensor, mask: Tensor, is_synced: bool) -> Tensor:
+        """Our own batch norm is torch's where its mask includes all of the sample."""
+        recorder, own = self._recorder, self._recorder.traced(mask).cell.slot
+        if not uses_the_batch(layer):
+            return normalise_batch(layer, x, mask, is_synced)
+        if own.formula is not True and own.present is None and not mask.all():
+            raise recorder.refuse("its batch norm has a mask of its own")
+        is_tracking = layer.training and layer.track_running_stats
+        mean, variance = (layer.running_mean, layer.running_var) if is_tracking else (None, None)
+        if is_tracking:
+            layer.num_batches_tracked.add_(1)
+        options = True, layer.momentum or 0.0, layer.eps, False
+        y = torch.batch_norm(x, layer.weight, layer.bias, mean, variance, *options)
+        step = next(
+            own for own in reversed(recorder.trace.steps) if name_of(own.op) == "batch_norm"
+        )
+        if is_synced and layer.training:
+            step.arguments["ranks"] = Boxed(layer.process_group)
+        if is_tracking and layer.momentum is None:
+            step.arguments["counter"] = recorder.traced(layer.num_batches_tracked).cell.slot
+        return y
+
     def _ask_for_gradient(self, x: Tensor, requires_grad: bool = True) -> Tensor:
         """As a model does to its embeddings, so that checkpointing has an input to follow."""
         cell = self._recorder.traced(x).cell
@@ -212,7 +252,8 @@ class Functions(TorchFunctionMode):
         )
 
     def _read(self, func: Any, x: Traced, args: Any, kwargs: Any) -> Any:
-        if func is Tensor.tolist and not is_ragged(*x.shape):
+        is_padded = any(size.symbols != {BATCH} for size in x.cell.slot.ragged_sizes())
+        if func is Tensor.tolist and not is_padded:
             return [self._read(func, row, (), {}) for row in x.unbind()] if x.ndim else x.item()  # type: ignore[arg-type]
         if x.cell.slot.source > Source.CONSTANT:
             raise self._recorder.refuse("its Python code reads the values of a tensor")

@@ -17,7 +17,7 @@ from ...._core import tracing
 from ...._core.runtime import pytree
 from ...._core.symbols import symbolic
 from ..sizes import Expr
-from ..trace import Slot, Step, leaves, map_arguments
+from ..trace import Marker, Slot, Step, leaves, map_arguments
 from ..traced import Cell
 from .recorder import Recorder
 
@@ -85,6 +85,9 @@ def gradient(
         recorder.is_differentiating = True
         again = {slot: tensor_of(slot).requires_grad_() for slot in starts}
         for step in steps:
+            if isinstance(step.op, Marker):  # what a hook has seen, and handed on
+                again[step.results[0]] = argument(step.operands()[0])
+                continue
             args, kwargs = tracing.unbound(step.op, map_arguments(argument, step.arguments))
             if tracing.name_of(step.op) == "linear" and again.keys().isdisjoint(
                 step.operands()[1:]

@@ -10,7 +10,7 @@ from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._core.tracing import Operator, name_of
 from .. import formulas, sizes
 from ..sizes import Expr
-from ..trace import Read, RefusalError, Step, Trace
+from ..trace import BATCH, Read, RefusalError, Selection, Step, Trace
 from ..traced import Traced
 from .frames import (
     is_asserting,
@@ -29,13 +29,15 @@ aten = torch.ops.aten
 class Guards:
     """The algebra behind the model's `torch.SymInt`s."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, count: int) -> None:
+        """`count` is the batch size of the example."""
         super().__init__()
         self.trace, self.is_recording = trace, True
+        self.selection: Selection | None = None  # the call that is being taken apart, if it is one
         self.refusal: RefusalError | None = None  # the first, since the model may catch it
         # The functions that look a size up, with their line, and those that also store under one.
         self.lookups, self.caches = dict[CodeType, str](), set[CodeType]()
-        self._numbers = dict(trace.lengths)  # of the example, by their symbols
+        self._numbers = trace.lengths | {BATCH: count}  # of the example, by their symbols
 
     kind_of = staticmethod(sizes.kind_of)
     apply = staticmethod(sizes.apply)
@@ -115,7 +117,8 @@ class Guards:
         if (symbol := next(same, None)) is None:
             symbol = sizes.symbol(f"{'truth' if is_truth else 'number'}_{len(trace.reads) + 1}", 0)
             op, line = aten._local_scalar_dense.default, model_line()
-            trace.steps.append(step := Step(op, {"self": slot}, [], False, line))
+            step = Step(op, {"self": slot}, [], False, line, selection=self.selection)
+            trace.steps.append(step)
             trace.reads[symbol], self._numbers[symbol] = (
                 Read(step, int(number), is_truth),
                 int(number),

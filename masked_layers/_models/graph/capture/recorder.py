@@ -4,8 +4,9 @@ Each tensor that the model holds has symbolic sizes, and the real values of an e
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from torch import Tensor
 from ...._core import tracing
 from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._core.tracing import Operator, name_of
+from ...calls.alone import is_alone
 from ...trust.chance import is_random, without_chance
-from .. import formulas, rewrites, rules
+from .. import formulas, rewrites, rules, sizes
 from ..registry import BY_SAMPLE, REWRITES, Rule, Shapes
 from ..sizes import Expr
-from ..trace import Slot, Source, Step, Trace, leaves, map_arguments
-from ..traced import Cell, Traced, is_alias, real_of
+from ..trace import BATCH, Marker, Selection, Slot, Source, Step, Trace, leaves, map_arguments
+from ..traced import Cell, Traced, is_alias, real_of, slot_of
 from . import writes
 from .frames import (
     model_line,
@@ -42,12 +44,43 @@ def _has_sized_scalar(arguments: dict[str, Any]) -> bool:
     return any(isinstance(arguments.get(name), SYMBOLIC) for name in rules.pointwise.SCALARS)
 
 
+def _selection(name: str, arguments: dict[str, Any]) -> Selection | None:
+    if name in ("index", "index_put"):
+        indices = arguments["indices"]
+    elif name in ("nonzero", "masked_select", "masked_scatter"):
+        indices = [arguments.get("mask")]
+    else:
+        return None
+    return Selection(
+        name, slot_of(arguments["self"]), [x if x is None else slot_of(x) for x in indices]
+    )
+
+
+def _at_batch_size(x: Any, count: int, lengths: dict[Expr, int]) -> Any:
+    """Returns an example with its samples repeated."""
+    if not isinstance(x, Traced):
+        return x
+    real = x.cell.real
+    for axis in x.cell.slot.ragged():
+        size = sizes.evaluate(x.cell.slot.shape[axis], lengths | {BATCH: count})
+        real = real.index_select(axis, torch.arange(size, device=real.device) % real.shape[axis])
+    return real
+
+
 class Recorder(Guards, tracing.DispatchMode):
     def __init__(
-        self, trace: Trace, counters: Sequence[Tensor], is_for_any_grad: bool, keeps_examples: bool
+        self,
+        trace: Trace,
+        count: int,
+        counters: Sequence[Tensor],
+        is_for_any_grad: bool,
+        keeps_examples: bool,
     ) -> None:
         """A model that takes a gradient needs the examples of all its earlier tensors."""
-        super().__init__(trace)
+        super().__init__(trace, count)
+        self.written: dict[int, tuple[Tensor, Traced]] = {}  # the buffers that it may write to
+        self.holes: Callable[..., Any] | None = None  # takes each call that meets a hole
+        self._names_axes = False
         self._is_for_any_grad = is_for_any_grad
         self._counters = {id(counter) for counter in counters}
         self._held: dict[int, Traced] = {}
@@ -102,6 +135,28 @@ class Recorder(Guards, tracing.DispatchMode):
             slot.tensor = real
         return self.wrap(Cell(slot, real, is_held=source == Source.MODEL))
 
+    def hold(self, real: Tensor, x: Traced) -> None:
+        """From now on `x` stands for this tensor of the model's."""
+        self._held[id(real)] = x
+
+    def has_used(self, real: Tensor) -> bool:
+        return id(real) in self._held
+
+    def allow_writes(self, buffer: Tensor) -> None:
+        """Writes then go to a copy, whose last value the graph is to store."""
+        x = self.enter(buffer.detach().clone(), buffer.shape, Source.MODEL)
+        x.cell.slot.tensor, x.cell.is_held = buffer, False
+        self.written[id(buffer)] = buffer, x
+        self.hold(buffer, x)
+
+    def mark(self, op: Marker, arguments: dict[str, Any], results: list[Slot]) -> Step:
+        """Records a step that is no ATen call. One without results is made for its effect."""
+        recorded = map_arguments(self._for_step, arguments)
+        step = Step(op, recorded, results, torch.is_grad_enabled(), model_line(), self._region)
+        self.trace.steps.append(step)
+        self.trace.effects += [] if results else [step]
+        return step
+
     def traced(self, value: Any) -> Any:
         """With its slot brought up to date."""
         if isinstance(value, Traced):
@@ -134,11 +189,15 @@ class Recorder(Guards, tracing.DispatchMode):
             cell = self.traced(args[0]).cell  # autograd saves a result so, and keeps its gradient
             return self.wrap(Cell(cell.slot, cell.real))
         arguments = map_arguments(self.traced, tracing.bound(op, args, kwargs or {}))
+        if not self._depth:
+            self._names_axes = arguments.get("dim") not in (None, [], ())
+        outer, self.selection = self.selection, self.selection or _selection(name, arguments)
         self._depth += 1
         try:
             return self._dispatch(op, arguments)
         finally:
             self._depth -= 1
+            self.selection = outer
 
     def _on_memory(self, name: str, x: Traced, form: Any = torch.contiguous_format) -> Any:
         """The example answers. Only `as_strided` lets the answer into a result."""
@@ -169,6 +228,9 @@ class Recorder(Guards, tracing.DispatchMode):
         if tracing.written_by(op):
             with self:
                 return writes.in_place(self, op, arguments)
+        has_holes = self.holes is not None and any(x.cell.slot.present for x in tensors)
+        if has_holes and (result := self.holes(op, arguments, None)) is not NotImplemented:  # type: ignore[misc]
+            return result
         if op in REWRITES:
             result = self._taken_apart(op, arguments, REWRITES[op], arguments.values(), {})
             if result is not NotImplemented:
@@ -207,9 +269,33 @@ class Recorder(Guards, tracing.DispatchMode):
                 return result
         if _FROM_VALUES.intersection(op.tags) and (is_ragged or source > Source.CONSTANT):
             raise self.refuse(f"the result of {name_of(op)} has a size that depends on the values")
-        if is_ragged or is_random(op) or op.namespace not in ("aten", "prims"):
+        is_padded = any(
+            own.symbols != {BATCH} for x in tensors for own in slot_of(x).ragged_sizes()
+        )
+        is_padded |= any(
+            value_of(value).symbols != {BATCH}
+            for value in leaves(arguments.values())
+            if isinstance(value, SYMBOLIC) and isinstance(value_of(value), Expr)
+        )
+        if is_padded or is_random(op) or op.namespace not in ("aten", "prims"):
             raise self.refuse(f"there is no rule for {op} with these arguments")
         return self._record(op, arguments, None)
+
+    def _shapes_by_batch_size(self, op: Operator, arguments: dict[str, Any]) -> list[Any]:
+        """For an operator that meets no padded axis. Only a batch of one relies on the answer."""
+        found, count = [], self._numbers[BATCH]
+        for own in (count, count + 1):
+            given = map_arguments(
+                partial(_at_batch_size, count=own, lengths=self._numbers), arguments
+            )
+            found.append(
+                [y.shape for y in leaves([self.run_example(op, given)]) if isinstance(y, Tensor)]
+            )
+        more = symbolic(self, BATCH - count)
+        return [
+            [a if a == b else a + (b - a) * more for a, b in zip(*pair, strict=True)]
+            for pair in zip(*found, strict=True)
+        ]
 
     def _taken_apart(self, op: Operator, arguments: Any, parts: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -239,6 +325,12 @@ class Recorder(Guards, tracing.DispatchMode):
             return op(*args, **kwargs)
 
     def _record(self, op: Operator, arguments: dict[str, Any], rule: Rule | None) -> Any:
+        tensors = [x for x in leaves(arguments.values()) if isinstance(x, Traced)]
+        if self.holes is not None and any(x.cell.slot.present for x in tensors):
+            return self.holes(op, arguments, partial(self._record_step, op, rule=rule))
+        return self._record_step(op, arguments, rule)
+
+    def _record_step(self, op: Operator, arguments: dict[str, Any], rule: Rule | None) -> Any:
         sized = {name: arguments[name] for name in arguments if rule and name in rule.sized}
         plain = map_arguments(self._settled, {k: v for k, v in arguments.items() if k not in sized})
         arguments = arguments | plain
@@ -251,6 +343,8 @@ class Recorder(Guards, tracing.DispatchMode):
             if shapes is NotImplemented:
                 return shapes
             shapes = shapes if isinstance(shapes, Shapes) else [shapes] * len(reals)
+        elif any(isinstance(x, Traced) and slot_of(x).ragged() for x in leaves(arguments.values())):
+            shapes = self._shapes_by_batch_size(op, arguments)
         if not reals:
             return result
         first = next(iter(arguments.values()), None)
@@ -270,6 +364,11 @@ class Recorder(Guards, tracing.DispatchMode):
     ) -> Step:
         recorded = map_arguments(self._for_step, arguments)
         step = Step(op, recorded, [], torch.is_grad_enabled(), model_line(), self._region)
+        step.names_axes, step.selection, step.is_alone = (
+            self._names_axes,
+            self.selection,
+            is_alone(),
+        )
         source = max([slot.source for slot in step.operands()], default=Source.CONSTANT)
         if any(isinstance(value, Expr) for value in leaves(recorded.values())):
             source = max(source, Source.LENGTHS)

@@ -20,9 +20,10 @@ from ...calls.moves import kept, moved, shifted
 from ...calls.samples import SHARED, Lengths, Samples, Terms, batch_first, flattened
 from ...calls.with_masks import Form
 from ...sliding.spans import find_spans
+from ...trust.rehearsal import ModelError
 from .. import sizes
-from ..capture.recording import Purpose, capture, outputs_at, reach_of
-from ..checking import fault_of
+from ..building import Purpose, capture, outputs_at, reach_of
+from ..checking import UncheckedError, fault_of
 from ..graph import Graph
 from ..lowering import Variant
 from ..program import Program
@@ -85,7 +86,7 @@ class Captured(nn.Module):
             if graph.trace.branch is not None:
                 raise graph.trace.branch
             if len(samples.extents) == 1 and graph.serves((2,)) and not graph.serves((1,)):
-                with suppress(RefusalError, RuntimeError, ValueError, IndexError, AssertionError):
+                with suppress(RefusalError, ModelError):
                     short = samples.with_values(_sample_at(samples, rows[0], (1,)))
                     graph.absorbs(capture(model, short, 0, reach, purpose))
             ranges = lengths_served(
@@ -94,15 +95,17 @@ class Captured(nn.Module):
             for row in rows:
                 if not graph.serves(samples.lengths[row]):
                     raise in_the_way(graph, samples.lengths[row])
-            if fault := fault_of(model, graph, Variant(), samples, rows, reach, purpose):
+            if fault := fault_of(model, graph, Variant(), samples, rows, reach):
                 raise fault
             self._program = self._packed_program = graph.program(Variant(is_portable=True))
             packed = Variant(packs="rows", is_compiled=True)
             if graph.pays_to_pack_when_traced() and not fault_of(
-                model, graph, packed, samples, rows, reach, purpose
+                model, graph, packed, samples, rows, reach
             ):
                 self._packed_program = graph.program(Variant(is_portable=True, packs="rows"))
-        except RefusalError as refusal:
+        except ModelError as error:
+            raise error.cause from None
+        except (RefusalError, UncheckedError) as refusal:
             raise RuntimeError(
                 f"masked_vmap has no single graph for the model: {refusal}. Call the batched "
                 "model itself, which then takes several graphs or runs on each sample in turn."
@@ -219,7 +222,7 @@ class Captured(nn.Module):
         each = [own[rows].clamp(*ends) for own, ends in zip(lengths, self._ranges, strict=True)]
         program = self._packed_program if self._skips(served) else self._program
         ys, masks, _, served, _ = program(
-            self._held(self), inputs, each, widths, count, served, None, None
+            self._held(self), inputs, each, widths, count, served, None, None, None
         )
         self._check_served(is_lost := ~served & is_filled)
         results: tuple[list[Any], list[Any]] = [], []

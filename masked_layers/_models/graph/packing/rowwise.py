@@ -3,7 +3,7 @@
 from ...._core.tracing import name_of
 from ..registry import BY_SAMPLE, axes_of
 from ..rules import along, pointwise
-from ..rules.norms import mixes_samples
+from ..rules.norms import is_plain_norm, mixes_samples
 from ..rules.shapes import groups_of
 from ..sizes import Expr
 from ..trace import Slot, Source, Step, Trace, leaves
@@ -11,6 +11,7 @@ from ..trace import Slot, Source, Step, Trace, leaves
 _ON_OTHER_AXES = {"linear", "layer_norm", "rms_norm", "embedding", "dropout"}
 _ON_OTHER_AXES |= {"view_as_real", "view_as_complex"}
 _IN_SMALL_PARTS = {"lstm", "gru", "rnn_tanh", "rnn_relu", "_grouped_mm", "grouped_mm_fallback"}
+_IN_SMALL_PARTS |= {"ctc_loss"}
 WANTING_ROWS = ("linear", "matmul", "batch_norm")
 
 
@@ -66,7 +67,7 @@ def _is_rowwise(step: Step) -> bool:
         )
     if name in ("slice", "select", "cat", "index_select"):
         return not sizes and arguments["dim"] not in axes and arguments.get("index") not in padded
-    return name in _ON_OTHER_AXES or (name == "batch_norm" and len(axes) == 1)
+    return name in _ON_OTHER_AXES or (is_plain_norm(step) and len(axes) == 1)
 
 
 def rowwise_steps(trace: Trace) -> set[Step]:

@@ -192,3 +192,15 @@ def _nll_loss(scores: Tensor, target: Tensor, weight: Any, reduction: int, ignor
     wide = torch.promote_types(losses.dtype, torch.float32)
     total = losses.to(wide).sum()
     return (total / weights.to(wide).sum() if reduction == 1 else total).to(losses.dtype)
+
+
+@rewrite("ctc_loss.Tensor")
+def _ctc_loss(scores: Tensor, labels: Tensor, frames: Tensor, counts: Tensor, *options: Any) -> Any:
+    blank, reduction, is_forgiving = options
+    if scores.ndim == 2:
+        given = scores[:, None], labels.reshape(1, -1), frames.reshape(1), counts.reshape(1)
+        return torch.ctc_loss(*given, *options).reshape(())
+    if not reduction:
+        return NotImplemented
+    each = torch.ctc_loss(scores, labels, frames, counts, blank, 0, is_forgiving)
+    return (each / counts.to(each.device).clamp_min(1)).mean() if reduction == 1 else each.sum()

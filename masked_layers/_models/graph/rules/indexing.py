@@ -11,7 +11,7 @@ from ..sizes import Expr, Size
 from ..values import Call, Data, Value
 
 
-def _raise_unless(are_inside: Tensor) -> None:
+def raise_unless(are_inside: Tensor) -> None:
     message = "An index is out of bounds for its sample, which would raise without its padding too."
     if not is_free_to_read(are_inside):
         assert_without_waiting(are_inside.all(), message)
@@ -25,7 +25,7 @@ def _check_bounds(call: Call, index: Value, size: Size, may_wrap: bool = False) 
     if isinstance(size, Expr) and not batch.is_full:
         own, places = batch.each(size, index.rank), index.filled(0).batched()
         are_inside = (places < own) & (places >= (-own if may_wrap else 0))
-        batch.results.append(batch.call(_raise_unless, are_inside | (own == 0)))
+        batch.results.append(batch.call(raise_unless, are_inside | (own == 0)))
 
 
 @rule("index_select.default", lambda _, x, dim, index: with_size(x.shape, dim, *index.shape))

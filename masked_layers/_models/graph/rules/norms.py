@@ -19,6 +19,13 @@ def mixes_samples(step: Step) -> bool:
     return is_norm and not step.arguments["input"].is_fixed()
 
 
+def is_plain_norm(step: Step) -> bool:
+    """Whether it is torch's call and no more: with no holes, other ranks or counter."""
+    return name_of(step.op) == "batch_norm" and {"present", "ranks", "counter"}.isdisjoint(
+        step.arguments
+    )
+
+
 def updates_statistics(step: Step) -> bool:
     is_training = name_of(step.op) == "batch_norm" and step.arguments["training"]
     return is_training and step.arguments["running_mean"] is not None
@@ -57,13 +64,18 @@ def _group_norm(call: Call, x: Value, groups: int, *options: Any) -> list[Value]
 
 
 def by_the_batch(
-    x: Tensor, mask: Tensor | None, affine: Any, running: Any, momentum: float, eps: float
+    x: Tensor, mask: Tensor | None, affine: Any, running: Any, options: Any, ranks: Any
 ) -> Tensor:
     mask = x.new_ones([1] * x.ndim, dtype=torch.bool) if mask is None else mask
-    y, statistics = normalization.batch_norm(x, mask, affine, eps)
+    (momentum, eps), ranks = options, ranks and normalization.Ranks(ranks.value)
+    y, statistics = normalization.batch_norm(x, mask, affine, eps, ranks)
     if running[0] is not None:
         normalization.track(running, statistics, momentum)
     return y
+
+
+def _share_of_one(count: Tensor, like: Tensor) -> Tensor:
+    return 1 / count.to(torch.promote_types(like.dtype, torch.float32))
 
 
 @rule("batch_norm", as_first)
@@ -74,7 +86,13 @@ def _batch_norm(call: Call, x: Value, *options: Any) -> list[Value]:
         return call.give(
             unfolded(call, call.run(folded(x)), x.shape[0]), is_batched=True, is_tame=x.is_tame
         )
-    given = (_data(weight), _data(bias)), (_data(mean), _data(variance)), momentum, eps
-    y = call.batch.program.draw(by_the_batch, folded(x), _folded_mask(call, x), *given)
+    mask = _folded_mask(call, x)
+    if (present := call.arguments.get("present")) is not None:
+        mask = folded(present.filled(False))
+    ranks = call.arguments.get("ranks") and call.batch.program.constant(call.arguments["ranks"])
+    if (counter := call.arguments.get("counter")) is not None:  # for the average of all batches
+        momentum = call.batch.program.draw(_share_of_one, counter.data, mean.data)
+    given = (_data(weight), _data(bias)), (_data(mean), _data(variance)), (momentum, eps), ranks
+    y = call.batch.program.draw(by_the_batch, folded(x), mask, *given)
     call.batch.results.append(y)
     return call.give(unfolded(call, y, x.shape[0]), is_batched=True, is_tame=True, padding=0)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...sliding.recurrent import recur_from_start
+from ...sliding.recurrent import recur_by_name
 from ..registry import Shapes, rule, same
 from ..values import Call, Value
 from .windows import folded, unfolded
@@ -27,8 +27,11 @@ def _recur(call: Call, x: Value, state: Any, weights: list[Value], *options: Any
     initial = [own.batched().transpose(0, 1).flatten(1, 2) for own in states]
     lengths = batch.call(torch.full, [batch.count, batch.width(count)], 0, device=batch.device)
     lengths = (lengths + batch.each(x.shape[1], 1)).flatten()
-    given = (call.name, folded(x), lengths, initial, [own.data for own in weights], *options[:-1])
-    results = batch.program.draw(recur_from_start, *given, may_wait=not batch.is_portable)
+    included = batch.steps(x.shape[1]) < lengths[:, None]
+    if (present := call.arguments.get("present")) is not None:
+        included = included & folded(present.fitted(0, count))
+    given = (call.name, folded(x), included, initial, [own.data for own in weights], *options[:5])
+    results = batch.program.draw(recur_by_name, *given, may_wait=not batch.is_portable)
     parts = [unfolded(call, results[0], count)]
     for number, own in enumerate(call.results[1:], 1):
         part = results[number].unflatten(1, (batch.count, batch.width(count))).transpose(0, 1)
