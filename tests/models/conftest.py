@@ -1,9 +1,14 @@
 import pytest
 
-from masked_layers._models import held
+from masked_layers._models.graph import learning
+from masked_layers._models.graph.trace import RefusalError
 
 
 @pytest.fixture
 def no_graphs(monkeypatch):
-    """A graph would serve where the eager route and the loop do not."""
-    monkeypatch.setattr(held.Held, "bar_to_graphs", lambda _: "the test forbids them")
+    """Every model takes the loop."""
+
+    def refuse(*_):
+        raise RefusalError("the test forbids it")
+
+    monkeypatch.setattr(learning, "capture", refuse)

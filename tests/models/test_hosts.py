@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import io
-import pdb
-import sys
 from typing import NamedTuple
 
 import peft
@@ -31,7 +29,7 @@ each_form = pytest.mark.parametrize("masks", ["attention_mask", DECLARED])
 
 
 def fast(model, masks="attention_mask"):
-    return ml.mask_model(model, masks, skip_padding=True)
+    return ml.mask_model(model, masks)
 
 
 def route(model):
@@ -205,8 +203,8 @@ def training_rank(rank, size):
 
 
 @pytest.mark.heavy
-def test_ranks_on_different_routes_train_together(tmp_path):
-    assert run_ranks(training_rank, 2, tmp_path) == ["graph", "plain"]
+def test_a_padded_and_a_full_rank_train_together(tmp_path):
+    assert run_ranks(training_rank, 2, tmp_path) == ["graph", "graph"]
 
 
 @each_form
@@ -220,9 +218,7 @@ def test_generate_gives_each_prompt_its_own_tokens(build, use_cache, skip_paddin
     wanted = [model.generate(input_ids=x[None], **options)[0, -4:] for x in samples]
     ml.mask_model(model, masks, skip_padding=skip_padding)
     assert torch.equal(model.generate(**inputs, **options)[:, -4:], torch.stack(wanted))
-    assert route(model) == (
-        "plain" if use_cache else "graph" if build is t5 and skip_padding else "eager"
-    )
+    assert route(model) == ("plain" if use_cache else "graph")
 
 
 def test_a_submodule_that_takes_the_mask_is_a_way_in():
@@ -275,7 +271,7 @@ def features(kind=dict):
 
 
 @pytest.mark.parametrize("kind", [dict, Fields, Named])
-@pytest.mark.parametrize("front", ["masked_vmap", "capture", "graph", "eager", "one name"])
+@pytest.mark.parametrize("front", ["masked_vmap", "capture", "mask_model", "one name"])
 def test_a_dotted_name_reaches_into_a_container_and_other_outputs_pass_through(front, kind):
     feats, model = features(), Folding()
     wanted = feats["single"][1, :3] + sum(feats["pair"][1, :3, :3].mean(axis) for axis in (0, 1))
@@ -286,8 +282,8 @@ def test_a_dotted_name_reaches_into_a_container_and_other_outputs_pass_through(f
         )
     else:
         masks = "feats.token_mask" if front == "one name" else FEATS
-        found = ml.mask_model(model, masks, skip_padding=front == "graph")(kind(**feats))
-        assert route(model) == ("graph" if front == "graph" else "eager")
+        found = ml.mask_model(model, masks)(kind(**feats))
+        assert route(model) == "graph"
     assert_close(found["y"][1, :3], wanted)
     assert (found["name"], found["recycles"]) == ("fold", 3)
 
@@ -340,21 +336,6 @@ def test_explain_masking_tells_the_route_its_cause_and_what_was_skipped():
     assert f"{__file__}:{Scaled.forward.__code__.co_firstlineno + 1}" in told.reason
     with pytest.raises(ValueError, match="Linear is not masked"):
         ml.explain_masking(nn.Linear(1, 1))
-
-
-def test_a_debugger_prints_a_shape_and_changes_no_route():
-    class Stopping(nn.Module):
-        def forward(self, h):
-            if self.shown is not None:
-                debugger = pdb.Pdb(stdout=self.shown, nosigint=True, readrc=False)
-                debugger.curframe, debugger.curframe_locals = sys._getframe(), {"h": h}
-                debugger.onecmd("p h.shape")
-            return h * 2
-
-    model, mask = ml.mask_model(Stopping()), ml.lengths_to_mask([5, 3])
-    for model.shown in (None, io.StringIO()):
-        model(torch.ones(2, 5), mask=mask)
-    assert (model.shown.getvalue().splitlines()[0], route(model)) == ("torch.Size([2, 5])", "eager")
 
 
 @pytest.mark.parametrize("masks", ["mask", {"mask": {"input": 1}}])

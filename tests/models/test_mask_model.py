@@ -172,8 +172,11 @@ def test_compiled_it_is_right_and_whole_graphs_are_refused():
     model, stock = speech()
     x, mask, where = padded_batch(*SOUNDS)
     torch.compiler.reset()
-    with pytest.warns(UserWarning, match="leaves Speech in eager mode.*masked_vmap"):
-        assert_right(torch.compile(model, backend="aot_eager"), stock, x, mask, where)
+    assert_right(torch.compile(model, backend="aot_eager"), stock, x, mask, where)
+    looped = Function(lambda self, x: sum(self.conv(x).unbind(2)))
+    compiled = torch.compile(ml.mask_model(copy.deepcopy(looped)), backend="aot_eager")
+    with pytest.warns(UserWarning, match="leaves Function in eager mode"):
+        assert_right(compiled, looped, x, mask, where)
     inner = Function(lambda self, x: self.conv(x).amax(2))
     wrapped = ml.mask_model(copy.deepcopy(inner))
     wrapped.conv.compile(backend="aot_eager")
@@ -250,19 +253,16 @@ def test_two_stages_of_one_padded_length_keep_their_own_masks():
 
 
 @pytest.mark.parametrize(
-    ("run", "reason"),
+    "run",
     [
-        (lambda x: F.max_pool1d(x, 2) + x[..., : x.shape[2] // 2].roll(int(x.shape[2]), 2), "size"),
-        (lambda x: x.repeat_interleave((x[0, 0] > 0).long() + 1, 2), "depend on the data"),
-        (lambda x: torch.from_numpy(x.detach().numpy()).flip(2), "hands padded values to NumPy"),
+        lambda x: F.max_pool1d(x, 2) + x[..., : x.shape[2] // 2].roll(int(x.shape[2]), 2),
+        lambda x: x.repeat_interleave((x[0, 0] > 0).long() + 1, 2),
+        lambda x: torch.from_numpy(x.detach().numpy()).flip(2) + x,
     ],
 )
-def test_an_unknown_mask_is_an_error_that_names_the_cause(run, reason, no_graphs):
-    x, mask, _ = padded_batch(*SOUNDS)
-    model = ml.mask_model(Function(lambda self, x: self.conv(run(x))))
-    model.norm = nn.BatchNorm1d(4)  # so that the samples cannot run apart
-    with pytest.raises(RuntimeError, match=rf"^mask_model cannot vouch.*{reason}.*one by one"):
-        model(x, mask=mask)
+def test_lengths_that_follow_from_python_or_from_the_values(run):
+    stock = Function(lambda self, x: self.conv(run(x)).mean(2))
+    assert_right(ml.mask_model(copy.deepcopy(stock)), stock, *padded_batch(*SOUNDS))
 
 
 def test_the_way_out_works():

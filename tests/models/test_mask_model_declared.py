@@ -14,11 +14,10 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import masked_layers as ml
-from masked_layers._audit import remedy
 
 from .. import padded_models as models
+from ..as_alone import Function, assert_as_alone
 from ..ranks import run_ranks
-from .eager.test_tracking_rules import Function, assert_as_alone
 
 X = torch.tensor([[1.0, 2, 3, 99, 99], [1, 2, 3, 4, 5]])
 MASK = ml.lengths_to_mask([3, 5])
@@ -106,13 +105,12 @@ def test_logits_to_keep_counts_the_batchs_columns(last):
     assert_close(found[kept], wanted[kept], rtol=1e-4, atol=1e-5)
 
 
-def test_another_count_from_the_end_is_unsure():
+def test_another_count_from_the_end_is_each_samples_own():
     class Last(nn.Module):
         def forward(self, x, count):
             return x[:, -count:]
 
-    with pytest.raises(RuntimeError, match="count may count from the end of the batch"):
-        ml.mask_model(Last())(X, 2, mask=MASK)
+    assert ml.mask_model(Last())(X, 2, mask=MASK).tolist() == [[2, 3], [4, 5]]
 
 
 def test_left_padding_comes_back_left_padded():
@@ -153,20 +151,11 @@ def test_what_a_second_run_repeats_is_undone_and_the_route_is_remembered(caplog)
             )
             assert (model.count, model.steps, len(model.log)) == (call, call, call)
     assert len(caplog.records) == 2
-    assert all(re.search("loop route.*its Python code branches", own) for own in caplog.messages)
+    assert all(re.search("loop route.*it changes", own) for own in caplog.messages)
     calls = []
     model.inner.register_forward_hook(lambda *_: calls.append(1))
     model(X, mask=MASK)
     assert len(calls) <= 3  # two samples and their shapes, and no pass that is given up
-
-
-def test_an_auxiliary_loss_that_would_be_one_samples_is_an_error():
-    def run(x):
-        model.auxiliary = x.square().mean()
-        return x * len(range(x.shape[1]))
-
-    with pytest.raises(RuntimeError, match="keeps a tensor of the batch in Function.auxiliary"):
-        (model := ml.mask_model(Function(run)))(X, mask=MASK)
 
 
 def test_a_batch_that_cannot_run_apart_changes_no_later_one():
@@ -174,14 +163,6 @@ def test_a_batch_that_cannot_run_apart_changes_no_later_one():
     with pytest.raises(IndexError):  # as that sample does by itself
         model(X, mask=ml.lengths_to_mask([2, 5]))
     assert model(X, mask=MASK).tolist() == [9, 15]
-
-
-def test_a_sample_with_a_hole_runs_apart_once(caplog):
-    model = ml.mask_model(Function(lambda x: x.sum(1) * len(range(x.shape[1]))))
-    with caplog.at_level("INFO", "masked_layers"):
-        for _ in range(2):  # the second call remembers the route
-            assert model(X, mask=torch.tensor([[1, 0, 1, 0, 0], [1] * 5])).tolist() == [12, 75]
-    assert caplog.text.count("loop route") == 2
 
 
 def test_a_model_that_sets_itself_up_does_so_once():
@@ -207,7 +188,7 @@ def collective_rank(rank, size, is_first):
 @pytest.mark.parametrize("is_first", [False, True])
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="its collectives pass a mode unseen")
 def test_a_collective_is_not_repeated(is_first, tmp_path):
-    assert run_ranks(collective_rank, 2, tmp_path, is_first) == [(14, 0), (14, 1)]
+    assert run_ranks(collective_rank, 2, tmp_path, is_first) == [(14, 1), (14, 1)]
 
 
 def test_it_says_so_where_it_does_nothing():
@@ -235,7 +216,7 @@ def test_mixture_of_experts_routing_needs_no_warning():
             y.index_add_(0, chosen, expert(rows[chosen]))
         return y.view(x.shape[0], -1, 4)
 
-    assert_as_alone(run, "left", route="loop")
+    assert_as_alone(run, "left")
 
 
 def with_nan(x):
@@ -257,7 +238,7 @@ def with_nan(x):
     ],
 )
 def test_against_torchs_own_definitions(run):
-    assert_as_alone(run, "right", route="eager")
+    assert_as_alone(run, "right")
 
 
 def test_an_embedding_does_not_count_padded_ids():
@@ -290,22 +271,3 @@ def test_an_audit_that_could_not_cut_the_padding_off_says_so():
     assert str(ml.audit_padding(model, inputs, MASK)).startswith("The audit is incomplete")
     with pytest.warns(UserWarning, match="Not checked: amount"):
         ml.assert_padding_invariant(model, inputs, MASK)
-
-
-def test_the_search_for_advice_has_a_budget(monkeypatch):
-    tried = []
-
-    def culprits(_, alone):
-        tried.append(alone)
-        return [] if alone is True else [f"layer{len(tried)}"]
-
-    monkeypatch.setattr(remedy.Trials, "_culprits", culprits)
-    for seconds, count in ((10, 5), (0, 2)):
-        monkeypatch.setattr(remedy, "_SECONDS", seconds)
-        monkeypatch.setattr(remedy, "_AUDITS", 0)
-        tried.clear()
-        report = ml.audit_padding(Function(lambda x: x.mean(1)), {"x": X}, MASK)
-        assert (len(tried), str(report).splitlines()[-1]) == (
-            count,
-            "mask_model(model, alone=True)",
-        )

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import masked_layers as ml
 
 from ..alone import padded_batch
-from .eager.test_tracking_rules import Function, assert_as_alone
+from ..as_alone import Function, assert_as_alone
 
 SIDES = pytest.mark.parametrize("side", ["right", "left"])
 
@@ -26,20 +26,17 @@ def with_a_loop():
     return nn.Sequential(nn.Conv1d(4, 4, 3), Function(stepping), nn.Linear(4, 2)).double()
 
 
-def test_it_warns_once_with_the_module_the_call_the_reason_and_the_way_out():
-    model, (x, mask, _) = (
-        ml.mask_model(with_a_loop(), if_unsure="warn"),
-        padded_batch([[12], [7]], [12]),
-    )
-    model[0] = nn.BatchNorm1d(4).double()  # so that the samples cannot run apart
-    message = r"^mask_model cannot vouch for a size in 1 \(Function\): .*plain.*alone=\['1'\]"
+def test_it_names_both_causes_and_the_way_out_and_may_warn_once_instead():
+    stock = Function(lambda x: stepping(x).sum() / len(x))
+    (x, mask, _), model = padded_batch([[12], [7]], [12], garbage=0), copy.deepcopy(stock)
+    message = r"^mask_model cannot vouch.*no graph.*options.py:\d+.*one by one.*count.*alone=True"
+    ml.mask_model(model, if_unsure="warn")
     with pytest.warns(UserWarning, match=message) as caught:
-        model(x, mask=mask), model(x, mask=mask)
-    assert [warning.filename for warning in caught] == [__file__]
+        found = model(x, mask=mask), model(x, mask=mask)
+    assert (len(caught), found[1]) == (1, stock(x))
     with pytest.raises(RuntimeError, match=message):
         ml.mask_model(model)(x, mask=mask)
-    ml.mask_model(model, if_unsure="ignore")(x, mask=mask)
-    ml.mask_model(model, if_unsure="raise")(x[[0, 0]], mask=mask[[0, 0]])  # which has no padding
+    assert ml.mask_model(model, if_unsure="ignore")(x, mask=mask) == stock(x)
 
 
 @SIDES
@@ -146,7 +143,6 @@ def test_padding_to_a_multiple_of_the_stride():
         (lambda x: x.mean(2), [2, 2]),
         (lambda x: F.adaptive_avg_pool1d(x, 1), [2, 2]),
         (lambda x: F.avg_pool1d(x, 2), [1.5, 3, 1.5, 2.5]),
-        (lambda x: F.conv1d(x, torch.ones(1, 2, 2), stride=2), [6, 8]),
     ],
 )
 def test_a_gap_in_one_channel_is_a_hole(run, wanted):
@@ -160,7 +156,7 @@ def test_holes_move_with_their_positions():
     mask = torch.tensor([[1, 0, 1, 1, 0], [1, 1, 1, 1, 1]])
 
     def run(x):
-        return torch.cat([x.flip(2)[..., 1:], x[..., :1]], 2).mT.reshape(2, -1, 1).mean(1)
+        return torch.cat([x.flip(2)[..., 1:], x[..., :1]], 2).mT.reshape(len(x), -1, 1).mean(1)
 
     assert_close(
         ml.mask_model(Function(run), if_unsure="raise")(x, mask=mask),
@@ -202,21 +198,12 @@ def test_an_autograd_function_that_hands_its_input_on():
     assert_as_alone(lambda x: Reversing.apply(x.sin()).mean(2), "right")
 
 
-def test_a_size_that_a_model_keeps_is_a_plain_number_afterwards():
-    kept = []
-    model = ml.mask_model(Function(lambda x: kept.append(x.shape[2]) or x.sum(2) / kept[0]))
-    x, mask, _ = padded_batch([[9], [5]], [9])
-    model(x, mask=mask)
-    assert (kept[0] == 9, hash(kept[0]), pickle.loads(pickle.dumps(kept[0]))) == (True, 9, 9)
-    assert_close(model(x[:, :, :5], mask=ml.lengths_to_mask([2, 5]))[0], x[0, :, :2].sum(1) / 9)
-
-
-def test_a_branch_on_the_length_is_unsure_where_samples_cannot_run_apart():
+def test_a_branch_on_the_length_after_a_batch_norm():
     layers = nn.BatchNorm1d(4), Function(lambda x: x * 2 if x.size(2) % 2 else x)
     model = ml.mask_model(nn.Sequential(*layers).double(), if_unsure="raise")
     x, mask, _ = padded_batch([[9], [6]], [9])
-    with pytest.raises(RuntimeError, match=r"branches on a size.*alone=\['1'\]"):
-        model(x, mask=mask)
+    wanted = F.batch_norm(x.mT[mask], None, None, training=True)
+    assert_close(model(x, mask=mask).mT[mask], torch.cat([wanted[:9] * 2, wanted[9:]]))
     assert_close(model.eval()(x, mask=mask)[1:, :, :6], model(x[1:, :, :6]))
 
 

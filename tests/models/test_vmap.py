@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import masked_layers as ml
-from masked_layers._models.graph import cache
+from masked_layers._models.graph import plans
 
 from ..architectures import ARCHITECTURES, text
 from ..one_by_one import PACKINGS, assert_matches, packing, pad, routes
@@ -116,7 +116,7 @@ def test_the_number_of_graphs_is_bounded():
 
     with routes() as taken, pytest.warns(UserWarning, match="more than 8 graphs.*test_vmap.py"):
         check(ml.masked_vmap(model, X), model, sequences(range(2, 24, 2)))
-    assert taken == {"graphs": cache.MOST_GRAPHS, "looped": 3}
+    assert taken == {"graphs": plans.MOST_GRAPHS, "looped": 3}
 
 
 class Reversed(torch.autograd.Function):
@@ -159,7 +159,6 @@ LOOPED = {
     "registers a hook": hooked,
     "writes under no_grad": straight_through,
     "no rule for aten.linalg_qr": lambda x: torch.linalg.qr(x).R,
-    "another result": lambda x: x * (x.shape[1] if isinstance(x.shape[1], int) else 1),
     "into a string": lambda x: x * len(f"{x.shape[1]}"),
     "random numbers from Python": lambda x: x + 0 * random.random(),
 }
@@ -172,14 +171,14 @@ def test_what_has_no_graph_runs_in_the_loop_with_one_warning(reason):
         check(batched, model, side="left")
     assert (len(caught), taken) == (
         1,
-        {"graphs": reason in ("another result", "into a string"), "looped": 4},
+        {"graphs": reason == "into a string", "looped": 4},
     )
     check(batched, model)
     x, mask = pad(sequences(), [1])
     for run in (ml.masked_vmap(model, X, fullgraph=True), batched.capture):
         with pytest.raises(RuntimeError, match=reason) as error:
             run(x, mask=mask)
-        assert "test_vmap.py:" in str(error.value) or reason in list(LOOPED)[-3:]
+        assert "test_vmap.py:" in str(error.value) or reason in list(LOOPED)[-2:]
 
 
 def test_no_grad_and_detach_within_the_model_keep_their_meaning():

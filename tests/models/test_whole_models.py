@@ -7,15 +7,14 @@ from torch.testing import assert_close
 import masked_layers as ml
 
 from .. import padded_models as models
+from ..as_alone import route_of
 from ..padded_models import IDIOMS, MODELS, TRANSFORMERS, is_as_alone
-from .eager.test_tracking_rules import route_of
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:transformers", "ignore::UserWarning:torch"
 )
-# The rest are followed on the whole batch.
-APART = """cell_loop length_regulator unet_padded_if_needed long_convolution own_lengths first_half
-    root_of_length relative_time longformer canine sew_d mobilenet_v1 dinov2 swin focalnet"""
+# The rest are in a graph.
+APART = "cell_loop length_regulator longformer sew_d bloom wavlm_xvector"
 
 
 def check(name, alone):
@@ -24,7 +23,7 @@ def check(name, alone):
     wanted = case.alone(model, x, mask)
     ml.mask_model(model, case.mask, alone=alone, if_unsure="raise")
     assert is_as_alone(case.run(model, x, mask, is_masked=True), wanted, model)
-    assert route_of(model) == ("loop" if alone or name in APART.split() else "eager"), (
+    assert route_of(model) == ("loop" if alone or name in APART.split() else "graph"), (
         ml.explain_masking(model)
     )
 

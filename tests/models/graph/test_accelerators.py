@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import masked_layers as ml
 from masked_layers._core import dtypes, tracing
 from masked_layers._models.calls.samples import Samples, Terms
-from masked_layers._models.graph.capture import recording
+from masked_layers._models.graph import building
 from masked_layers._models.graph.lowering import Variant
 from masked_layers._models.graph.packing import varlen
 from masked_layers._models.graph.packing.estimate import Estimate
@@ -39,11 +39,9 @@ def off_the_cpu(model, variant):
     x, mask = torch.empty(3, 9, 4, device="meta"), ml.lengths_to_mask([9, 4, 6])
     samples, purpose = (
         Samples({"x": x, "mask": mask}, Terms({"mask": {"x": (1,)}}, "included", 1, ["mask"])),
-        recording.Purpose(),
+        building.Purpose(),
     )
-    graph = recording.capture(
-        model, samples, 0, recording.reach_of(model, samples, purpose), purpose
-    )
+    graph = building.capture(model, samples, 0, building.reach_of(model, samples, purpose), purpose)
     assert graph.serves((4,))
     with Calls() as calls:
         (y,), (kept,), _ = graph.prepare(samples.lengths, [9], variant)(

@@ -242,5 +242,5 @@ def test_a_test_of_the_values_that_would_raise_is_no_branch():
         return y
 
     assert_as_the_loop(run)
-    with pytest.warns(UserWarning, match="each sample"), pytest.raises(ValueError, match="range"):
+    with pytest.raises(ValueError, match="range"):
         ml.masked_vmap(run, X)(torch.tensor([[1.0, 2, 3], [999, 1, 1]]), ml.lengths_to_mask([3, 2]))

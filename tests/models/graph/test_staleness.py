@@ -24,8 +24,8 @@ from torch.testing import assert_close
 
 import masked_layers as ml
 
+from ...as_alone import Function
 from ...one_by_one import assert_matches, pad, routes
-from ..eager.test_tracking_rules import Function
 
 X = {"mask": {"x": 1}}
 SCALE, TABLE = 2.0, {"scale": 2.0}

@@ -76,6 +76,14 @@ def random_case(kind, rank, seed, side, unpadded=()):
     return layer, *padded_batch(lengths, shape, side, unpadded=unpadded)
 
 
+def by_mask_model(layer, x, mask, new):
+    """Without the samples that are too short for the layer, which would raise as they do alone."""
+    mask = mask & new.flatten(1).any(1).view(-1, *[1] * (mask.ndim - 1))
+    if not mask.any():
+        return ml.MaskedSequential(layer)(x, mask)[0]
+    return ml.fill_padding(ml.mask_model(nn.Sequential(layer))(x, mask=mask), new[:, None])
+
+
 @SIDES
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
@@ -86,8 +94,7 @@ def test_each_sample_gets_what_it_would_alone(kind, rank, seed, side, monkeypatc
     wanted, inputs = run_alone(layer, x, where), [x, *layer.parameters()]
     y, new = ml.MaskedSequential(layer)(x, mask)
     assert_equals_alone(y, new, wanted, inputs)
-    tracked = ml.mask_model(nn.Sequential(layer))(x, mask=mask)
-    assert_equals_alone(ml.fill_padding(tracked, new[:, None]), new, wanted, inputs)
+    assert_equals_alone(by_mask_model(layer, x, mask, new), new, wanted, inputs)
     monkeypatch.setattr(spans, "is_free_to_read", lambda _: False)  # as on an accelerator
     assert_close(ml.MaskedSequential(layer)(x, mask), (y, new))
 
@@ -99,8 +106,7 @@ def test_a_mask_over_time_serves_a_spectrogram(kind, seed, side):
     layer, x, mask, where = random_case(kind, 1, seed, side, unpadded=(7,))
     y, new = ml.MaskedSequential(layer)(x, mask)
     assert_equals_alone(y, new, run_alone(layer, x, where), [x, *layer.parameters()])
-    tracked = ml.mask_model(nn.Sequential(layer))(x, mask=mask)
-    assert_close(ml.fill_padding(tracked, new[:, None]), y)
+    assert_close(by_mask_model(layer, x, mask, new), y)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -146,6 +152,7 @@ def test_a_hole_keeps_its_place(layer, wanted):
     found = [v if m else None for v, m in zip(y.flatten().tolist(), mask[0], strict=True)]
     assert found[int(mask[0].byte().argmax()) :][: len(wanted)] == pytest.approx(wanted)
     assert mask.sum() == len(wanted) - wanted.count(None)
+    assert_close(ml.mask_model(nn.Sequential(layer))(X, mask=HOLES), y)
 
 
 @pytest.mark.parametrize("through", ["sequential", "model", "hooked"])
@@ -201,7 +208,8 @@ def test_rnns_with_their_final_states(kind, options, batch_first):
     y, found, wanted = y if batch_first else y.transpose(0, 1), [], []
     for row, own in enumerate(mask):
         states = [state[:, row] for state in initial]
-        alone, states = run(layer, x[row, own], states) if own.any() else (y[row, :0], states)
+        nothing = y[row, :0], [torch.zeros_like(state) for state in states]
+        alone, states = run(layer, x[row, own], states) if own.any() else nothing
         found += [y[row, own], *(state[:, row] for state in final)]
         wanted += [alone, *states]
     assert_close(found, wanted)

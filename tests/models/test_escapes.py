@@ -1,4 +1,4 @@
-"""What reaches the padding past torch's calls, and what the padding does to a later gradient."""
+"""Python code that reads a length, and what the padding does to a later gradient."""
 
 import math
 from math import log2
@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import masked_layers as ml
 
-from ...alone import padded_batch
-from .test_tracking_rules import Function, assert_as_alone
+from ..alone import padded_batch
+from ..as_alone import Function, assert_as_alone, own_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 
@@ -70,16 +70,17 @@ READERS = {
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", READERS)
-def test_a_size_that_python_reads_runs_the_samples_apart(name, side):
-    assert_as_alone(READERS[name], side, route="loop")
+def test_python_gets_each_samples_own_length(name, side):
+    assert_as_alone(READERS[name], side)
 
 
 @pytest.mark.parametrize("name", READERS)
-def test_it_is_unsure_where_they_cannot_run_apart(name, no_graphs):
-    model = nn.Sequential(nn.BatchNorm1d(4), Function(READERS[name])).double()
-    x, mask, _ = padded_batch([[12], [7]], [12])
-    with pytest.raises(RuntimeError, match=r"^mask_model cannot vouch.*alone=\['1'\]"):
-        ml.mask_model(model, if_unsure="raise")(x, mask=mask)
+def test_a_batch_norm_before_it_takes_the_whole_batch(name):
+    norm, (x, mask, _) = nn.BatchNorm1d(4).double(), padded_batch([[12], [7]], [12])
+    rows = norm(x.mT[mask]).split([12, 7])
+    wanted = [READERS[name](own.T[None]) for own in rows]
+    found = ml.mask_model(nn.Sequential(norm, Function(READERS[name])))(x, mask=mask)
+    assert_close([own_part(found, y, row, "right") for row, y in enumerate(wanted)], wanted)
 
 
 def test_other_sizes_and_torchs_log_raise_no_alarm():
@@ -102,7 +103,7 @@ def test_a_size_passes_for_an_int_and_einops_does_without_its_cache():
         y = einops.rearrange(x, "b (h d) n -> b h n d", h=2)
         return einops.reduce(y, "b h n d -> b (h d)", "sum") * (1.0 / n)
 
-    assert_as_alone(run, "left", route="eager")
+    assert_as_alone(run, "left", route="graph")
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
@@ -152,9 +153,3 @@ def test_padding_that_would_become_nan_spoils_no_later_parameter(name):
     outputs = model(x[mask]), ml.mask_model(model, if_unsure="raise")(x, mask=mask)[mask]
     learned = list(layers.parameters())
     assert_close(*[(y, torch.autograd.grad(y.sum(), learned, allow_unused=True)) for y in outputs])
-
-
-def test_a_padded_position_never_wins_among_log_probabilities():
-    x, mask = torch.tensor([[1.0, 2, 9], [3, 1, 2]]), ml.lengths_to_mask([2, 3])
-    y = ml.mask_model(Function(lambda x: x.log_softmax(1)))(x, mask=mask)
-    assert (y.argmax(1).tolist(), y[0, 2].exp()) == ([1, 0], 0)

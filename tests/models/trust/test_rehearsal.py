@@ -23,8 +23,7 @@ X = {"mask": {"x": 1}}
 MASK = ml.lengths_to_mask([5, 3])
 FRONTS = {
     "masked_vmap": lambda model: ml.masked_vmap(model, X, fullgraph=True),
-    "eager": lambda model: ml.mask_model(model, X),
-    "graph": lambda model: ml.mask_model(model, X, skip_padding=True),
+    "mask_model": lambda model: ml.mask_model(model, X),
 }
 each_front = pytest.mark.parametrize("front", FRONTS)
 
@@ -52,7 +51,7 @@ def test_another_threads_random_stream_is_not_rewound(front, draw):
     masked = FRONTS[front](Drawing(lambda: drawn.append(draw())))
     masked(torch.randn(2, 5, 3), mask=MASK)
     assert len(set(drawn)) == len(drawn) > 2
-    assert ml.explain_masking(masked).route == ("eager" if front == "eager" else "graph")
+    assert ml.explain_masking(masked).route == "graph"
 
 
 class Drawing(Meanwhile):
@@ -169,4 +168,4 @@ def sharded_rank(rank, size):
 
 @pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch shards on accelerators only")
 def test_sharded_layers_with_unequal_batches_work_or_are_refused_on_every_rank(tmp_path):
-    assert run_ranks(sharded_rank, 2, tmp_path) == ["eager", "plain"]
+    assert run_ranks(sharded_rank, 2, tmp_path) == ["graph", "plain"]

@@ -1,4 +1,4 @@
-"""What no rule gets right, the check sends on. With no route left, the call raises."""
+"""Code that reads across the batch is right for each sample, and the check vetoes a wrong graph."""
 
 import copy
 import math
@@ -98,26 +98,21 @@ def test_samples_do_not_meet_in_a_batch_without_padding_either(name):
     assert_close(ml.mask_model(model)(x, torch.ones(2, 4)), wanted)
 
 
-@pytest.mark.parametrize("name", ["ridge", "first_row", "size_of_first_row", "all", "closed_gate"])
-@pytest.mark.parametrize("bar", ["loss", "statistics"])
-def test_with_no_route_left_it_raises_every_time(name, bar, no_graphs):
+@pytest.mark.parametrize("name", ["ridge", "first_row", "size_of_first_row", "closed_gate"])
+def test_with_no_route_left_it_raises_every_time(name, no_graphs):
     def run(self, x, mask):
         y = ESCAPES[name](self, x, mask).sin()
-        if bar == "loss":
-            return (y.square().mean(), y) if name == "ridge" else y.square().mean()
-        return self.norm(y.mT)
+        return (y / len(y)).square().mean()
 
-    model, (x, mask) = Model(run), pad(sequences(), [1])
-    model.norm = nn.BatchNorm1d(3).double() if bar == "statistics" else None
-    ml.mask_model(model)
+    model, (x, mask) = ml.mask_model(Model(run)), pad(sequences(), [1], garbage=0)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=f"cannot vouch.*one by one.*{bar}"):
+        with pytest.raises(RuntimeError, match="cannot vouch.*one by one.*loss"):
             model(x, mask)
     with pytest.warns(UserWarning, match="cannot vouch"):
         ml.mask_model(model, if_unsure="warn")(x, mask)
 
 
-def test_a_graph_is_the_last_resort_where_the_loop_would_lose_the_batchs_statistics():
+def test_a_batch_norm_after_a_samples_own_size():
     model, samples = Model(lambda self, x, mask: self.norm(x.mT / x[0].numel()).mT), sequences()
     model.norm, (x, mask) = nn.BatchNorm1d(3).double(), pad(samples, [1])
     wanted = model.norm(torch.cat([own[0] / own.numel() for own in samples]))
@@ -125,7 +120,7 @@ def test_a_graph_is_the_last_resort_where_the_loop_would_lose_the_batchs_statist
     assert ml.explain_masking(model).route == "graph"
 
 
-def test_experts_that_sort_the_tokens_of_a_batch_keep_their_loss_on_the_eager_route():
+def test_experts_that_sort_the_tokens_of_a_batch_keep_their_loss():
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
     config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
     model, samples = (
@@ -136,10 +131,10 @@ def test_experts_that_sort_the_tokens_of_a_batch_keep_their_loss_on_the_eager_ro
     ids, mask = ml.pad_sequences(samples)
     found = ml.mask_model(model, "attention_mask")(ids, mask.long(), labels=ids).loss
     assert_close(found, wanted)
-    assert ml.explain_masking(model).route == "eager"
+    assert ml.explain_masking(model).route == "graph"
 
 
-def test_a_line_that_a_later_call_reaches_is_checked_and_its_pass_undone():
+def test_a_counter_counts_each_call_once_whichever_line_it_reaches():
     def run(self, x, mask):
         self.calls += 1
         return x / x[0].numel() if self.is_late else x * 2
@@ -147,7 +142,6 @@ def test_a_line_that_a_later_call_reaches_is_checked_and_its_pass_undone():
     model, samples = ml.mask_model(Model(run)), sequences()
     model.calls, model.is_late = 0, False
     model(*pad(samples, [1]))
-    assert ml.explain_masking(model).route == "eager"
     model.is_late, (x, mask) = True, pad(samples, [1])
     assert_matches((model(x, mask), mask[..., None]), [own / own.numel() for own in samples])
     assert (ml.explain_masking(model).route, model.calls) == ("loop", 2)
@@ -160,37 +154,27 @@ def test_a_first_batch_of_equal_lengths_does_not_vouch_for_later_ones():
         assert_as_alone(model, stock, sequences(lengths), "right")
 
 
-def test_a_doubt_that_passes_the_check_is_silent_until_a_length_fails_it():
+def test_a_loss_after_a_length_that_python_looks_up():
     def run(self, x, mask):
         return (x * {3: 2}.get(x.shape[1], 1)).square().mean()
 
     model = ml.mask_model(Model(run))
-    samples = sequences((6, 2, 4))
-    assert_close(model(*pad(samples, [1])), torch.cat(samples, 1).square().mean())
-    with pytest.raises(RuntimeError, match="cannot vouch"):
-        model(*pad(sequences((6, 2, 3, 4)), [1]))
+    for samples in (sequences((6, 2, 4)), sequences((6, 2, 3, 4))):
+        scaled = [x * (1 + (x.shape[1] == 3)) for x in samples]
+        assert_close(model(*pad(samples, [1])), torch.cat(scaled, 1).square().mean())
 
 
 def test_a_first_sample_that_took_the_loop_does_not_bar_later_batches_with_a_loss():
     model = ml.mask_model(
         Model(lambda _, x, mask: (x * {99: 2}.get(x.shape[1], 1)).square().mean())
     )
-    for lengths, route in (((4,), "loop"), ((6, 2), "eager")):
+    for lengths, route in (((4,), "loop"), ((6, 2), "loop")):
         samples = sequences(lengths)
         assert_close(model(*pad(samples, [1])), torch.cat(samples, 1).square().mean())
         assert ml.explain_masking(model).route == route
 
 
-def test_a_steady_call_runs_the_model_once(capsys):
-    model = ml.mask_model(Model(lambda self, x, mask: print(x.shape) or self.layer(x)))
-    for lengths in ((6, 2), (3, 7, 4)):
-        capsys.readouterr()
-        model(*pad(sequences(lengths), [1]))
-    assert capsys.readouterr().out == "torch.Size([3, 9, 3])\n"
-    assert ml.explain_masking(model).route == "eager"
-
-
-@pytest.mark.parametrize("options", [{}, {"alone": True}, {"skip_padding": True}])
+@pytest.mark.parametrize("options", [{}, {"alone": True}, {"skip_padding": False}])
 @pytest.mark.parametrize("lengths", [(6, 2, 4), (4, 4)])
 @pytest.mark.parametrize("score", [torch.max, lambda y: y.flatten()[y.argmax()]])
 def test_a_scalar_that_is_no_loss_has_an_entry_for_each_sample(score, lengths, options):

@@ -15,11 +15,11 @@ from benchmarks.measure import peak_bytes
 from masked_layers._functional import costs
 from masked_layers._losses import chunks
 
-from ... import padded_models as models
-from ...architectures import ARCHITECTURES
-from ...one_by_one import pad
-from ...padded_models import MODELS, is_as_alone
-from .test_tracking_rules import Function, assert_as_alone
+from .. import padded_models as models
+from ..architectures import ARCHITECTURES
+from ..as_alone import Function, assert_as_alone
+from ..one_by_one import pad
+from ..padded_models import MODELS, is_as_alone
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:transformers", "ignore::UserWarning:torch"
@@ -32,9 +32,9 @@ def always(monkeypatch):
     monkeypatch.setattr(costs, "_ON_CPU", costs.Costs(0, 0, None))
 
 
-@pytest.fixture(params=["graph", "eager"])
+@pytest.fixture(params=["graph", "loop"])
 def route(request):
-    if request.param == "eager":
+    if request.param == "loop":
         request.getfixturevalue("no_graphs")
     return request.param
 
@@ -70,7 +70,7 @@ def test_no_product_runs_on_the_padding(name, always, route):
     )
     ml.mask_model(model, case.mask, skip_padding=True)
     # A graph lays the samples end to end for a convolution, with a gap between them.
-    most = 1.01 if route == "eager" else 1.1
+    most = 1.01 if route == "loop" else 1.1
     assert flops(lambda: case.run(model, x, mask)) <= most * alone < 0.8 * padded
     assert ml.explain_masking(model).route == route
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import masked_layers as ml
 
-from ...one_by_one import assert_finite_ones_close, pad
-from ...programs import IDIOMS, model_of, random_program, random_samples
+from ..one_by_one import assert_finite_ones_close, pad
+from ..programs import IDIOMS, model_of, random_program, random_samples
 
 
 def own_part(y, row, wanted, side):
