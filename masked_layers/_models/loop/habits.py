@@ -59,8 +59,9 @@ def tensors_held(effects: Sequence[Place]) -> dict[int, Tensor]:
 class _Watching(Taping):
     """It also notes the batch norms."""
 
-    def __init__(self) -> None:
+    def __init__(self, origins: Origins) -> None:
         super().__init__(Tape())
+        self._origins = origins
         self.norms: list[tuple[Site, torch.Size]] = []
         self.statistics: set[int] = set()  # the ids of the buffers that they move
 
@@ -73,7 +74,10 @@ class _Watching(Taping):
         )
         self.statistics.update(map(id, moved))
         self.norms += [(site, x.shape)] if takes_statistics else []
-        return func(*args, **kwargs)
+        self._origins.is_in_a_norm = True
+        y = func(*args, **kwargs)
+        self._origins.is_in_a_norm = False
+        return y
 
 
 class _Observation(NamedTuple):
@@ -86,10 +90,8 @@ class _Observation(NamedTuple):
 
 def _observe(run: Run, arguments: Any, like: _Observation | None, own: Rehearsal) -> _Observation:
     objects = leaves_of(arguments)
-    origins, watching = (
-        Origins(tensors_in(arguments), like.origins.reductions if like else ()),
-        _Watching(),
-    )
+    origins = Origins(tensors_in(arguments), like.origins.reductions if like else ())
+    watching = _Watching(origins)
     with origins if own.reach.takes_modes else nullcontext(), watching:
         result = own.run_model(run, arguments)
     with tracing.unwatched():

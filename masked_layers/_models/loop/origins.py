@@ -29,6 +29,7 @@ class Origins(tracing.DispatchMode):
         """`for_one` are the `reductions` of a run on one sample, if this is a run on two."""
         super().__init__()
         self._known, self._for_one = WeakIdKeyDictionary(), iter(for_one)
+        self.is_in_a_norm = False  # whose statistics the samples will take together
         self.reductions: list[tuple[int, int]] = []  # the entries before and after each
         for x in filter(is_plain, inputs):
             self._known[x.untyped_storage()] = Origin()
@@ -38,7 +39,7 @@ class Origins(tracing.DispatchMode):
 
     def _meeting(self, op: Any, args: Any, kwargs: Any, y: Tensor) -> Site | None:
         is_named = tracing.bound(op, args, kwargs).get("dim") not in (None, [])
-        if not (is_named and y.is_floating_point()) or is_alone():
+        if not (is_named and y.is_floating_point()) or is_alone() or self.is_in_a_norm:
             return None
         self.reductions.append(sizes := (args[0].numel(), y.numel()))
         before, after = next(self._for_one, sizes)

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..._core import hooks, tracing
+from ..._core import hooks
 from ..._core.alignment import including_all
 from ..._core.hooks import Hook, Passage
 from ..._core.runtime import BatchNorm, pytree
@@ -24,9 +23,6 @@ def _is_our_batch_norm(module: Any) -> bool:
 
 def call_module(module: nn.Module, passage: Passage, run_hook: Pass) -> Any:
     """Returns the module's result. Some batch norms become one call that a function mode sees."""
-    if hooks.is_lazy(module):
-        with tracing.unwatched(), torch.no_grad():
-            hooks.set_up_lazily(module, passage.args, passage.kwargs)
     around = hooks.hooks_of(module)
     for hook in around:
         passage = run_hook(hook, passage) if hook.is_before else passage

@@ -136,6 +136,10 @@ class Reach:
         self._waiting += [(type(root).__name__, root) for root in roots]
         self._search()
 
+    def add_again(self, root: Any) -> None:
+        self._seen.pop(id(root), None)
+        self.add(root)
+
     def has_named(self, name: str) -> bool:
         return name in self._names
 

@@ -78,6 +78,11 @@ class Rehearsal:
 
         def on_module(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self.reach.called[module] = None
+            if hooks.is_lazy(module):
+                with tracing.unwatched(), torch.no_grad():
+                    hooks.set_up_lazily(module, args, kwargs)
+                self.reach.add_again(module)
+                self._catch_up()
             return call_module(module, Passage(args, kwargs), run_hook)
 
         def silently(*_: Any, **__: Any) -> None:

@@ -194,7 +194,8 @@ class Functions(TorchFunctionMode):
         if func == Tensor.requires_grad.__get__ and isinstance(args[0], Traced):  # type: ignore[attr-defined]
             return self._recorder.traced(args[0]).cell.slot.needs_grad
         if func is Tensor.requires_grad_ or func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
-            return self._ask_for_gradient(*args, **kwargs)
+            x = self._ask_for_gradient(*args, **kwargs)
+            return x if func is Tensor.requires_grad_ else None  # or torch would never free it
         given = pytree.tree_leaves((args, kwargs)) if func in _WITH_SIZES else ()
         if func is torch.tensor and args and isinstance(args[0], Traced):  # it stands for an array
             return args[0].detach().to(kwargs.get("device"), kwargs.get("dtype"), copy=True)

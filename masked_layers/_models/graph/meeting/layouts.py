@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
 
 def _quotient(a: Size, b: Size) -> Size | None:
-    quotient = apply("floordiv", a, b) if b != 0 else 0
+    quotient = apply("floordiv", a, b) if 0 not in (a, b) else 0
     return quotient if quotient * b == a else None
 
 
@@ -101,6 +101,8 @@ class Layouts:
         if name in ("cat", "slice") and step.arguments["dim"] == axis:
             return self._in_blocks(step, given, axis, outers)
         sizes = {x.shape[layout.axis] for x, layout in zip((out, *given), own, strict=True)}
+        if name == "ctc_loss":  # its labels may be those that a mask has picked, end to end
+            sizes = {size for size in sizes if not grows(size, self.counts - {BATCH})}
         if len(outers) > 1 or len(sizes) > 1 or self._acts_along(step, given, axis):
             return None
         return Layout(axis, next(iter(outers), None))

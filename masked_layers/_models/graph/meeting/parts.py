@@ -1,6 +1,7 @@
 """Which outputs belong to the whole batch, and so which steps are the body and which the tail."""
 
 import math
+from typing import Any
 
 from ...._core.tracing import name_of
 from ...trust.chance import is_random
