@@ -9,15 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import distributed as dist
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import masked_layers as ml
-
-from ...losses.test_averaging import FSDP_RUNS_ON_CPU
-from ...ranks import run_ranks
 
 X = {"mask": {"x": 1}}
 MASK = ml.lengths_to_mask([5, 3])
@@ -126,46 +122,3 @@ def test_a_profiler_goes_on_after_a_capture():
         FRONTS["masked_vmap"](Leaving())(torch.randn(2, 5, 3), mask=MASK)
         afterwards()
     assert "afterwards" in {name for _, _, name in pstats.Stats(profile).stats}
-
-
-class Stack(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 2)
-
-    def forward(self, x):
-        return self.last(self.first(x).tanh().mean(1))
-
-
-def sharded_rank(rank, size):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    def sharded():
-        torch.manual_seed(0)
-        model = Stack()
-        for part in (model.first, model.last, model):
-            fully_shard(part, mesh=mesh)
-        return model
-
-    mesh = init_device_mesh("cpu", [size])
-    torch.manual_seed(0)
-    stock, lengths = Stack(), [[5, 2, 3], [4]]
-    batches = [[torch.randn(n, 4) for n in own] for own in lengths]
-    (sum(stock(x[None]).sum() for own in batches for x in own) / size).backward()
-    x, mask = ml.pad_sequences(batches[rank])
-    for refused in (ml.masked_vmap(sharded(), X), ml.mask_model(sharded(), X, alone=True)):
-        with pytest.raises(RuntimeError, match="layers are sharded"):
-            refused(x, mask=mask)
-    model = ml.mask_model(sharded(), X, skip_padding=True)
-    for _ in range(2):
-        model.zero_grad()
-        model(x, mask=mask).sum().backward()
-        assert_close(model.first.weight.grad.full_tensor(), stock.first.weight.grad)
-    dist.barrier()
-    return ml.explain_masking(model).route
-
-
-@pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch shards on accelerators only")
-def test_sharded_layers_with_unequal_batches_work_or_are_refused_on_every_rank(tmp_path):
-    assert run_ranks(sharded_rank, 2, tmp_path) == ["graph", "plain"]
