@@ -127,6 +127,25 @@ x = x / (x.square().sum(2, keepdim=True) + 0.1).sqrt() * self.table[1]
 x = (x.abs() + 0.1).log() * self.table[2]
 x = x - x.cummax(1).values.detach()
 """
+# Under mask_model and masked_vmap alike, each of these is a sample's own. `self.gate` starts at 0.
+GATED = """
+x = x + self.gate * x.max()
+x = x + self.gate * x[0].mean(0)
+x = x * (1 + self.gate / b)
+x = x + self.gate * x.flatten(0, 1).cumsum(0).view(b, n, 4)
+x = x + self.gate * x.roll(1, 0).flip(1)
+x = x + self.gate * x.std()
+x = x + self.gate * (x @ (x.reshape(-1, 4).T @ x.reshape(-1, 4))).tanh()
+x = x + self.gate * x.numel() / 50
+x = x + self.gate * x.softmax(0)
+x = x + self.switch * x.mean()
+x = x + self.switch * self.conv(x.mT).mT
+x = x + (self.group(x.mT).mT if self.switch else 0)
+x = x + (self.gate * x.mean(1, True) if isinstance(n, int) and n > 6 else 0)
+x = x + (self.gate * x.amax(1, True) if len(x) == 1 else 0)
+x = x + (x.mean(1, True) if self.gate > 0 else 0)
+""".strip().splitlines()
+
 ENDS = ["x", "x", "x.mean(1)", "x[:, -1]", "x.amax(1)", "x.mT"]
 FAMILIES = [own.strip().splitlines() for own in (SIZES, WRITES, SLICES, MERGES, WINDOWS, LAYERS)]
 IDIOMS = [line for family in FAMILIES for line in family]
@@ -135,6 +154,8 @@ IDIOMS = [line for family in FAMILIES for line in family]
 class Parts(nn.Module):
     def __init__(self):
         super().__init__()
+        self.register_buffer("gate", torch.zeros(()))
+        self.switch = 0.0
         self.table = nn.Parameter(torch.randn(400, 4))
         self.linear, self.norm, self.group = nn.Linear(4, 4), nn.LayerNorm(4), nn.GroupNorm(2, 4)
         self.conv, self.strided = nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 4, 5, 2, 2)
@@ -163,6 +184,24 @@ def random_program(seed):
     lines = [rng.choice(rng.choice(FAMILIES)) for _ in range(rng.randint(2, 4))]
     model = model_of(lines, rng.choice(ENDS), rng.randint(2, 3))
     return model, random_samples(rng)
+
+
+def gated_program(seed):
+    """A model whose branches are shut until `open_gates`."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    lines = [rng.choice(rng.choice(FAMILIES)) for _ in range(rng.randint(1, 3))]
+    for _ in range(2):
+        behind = rng.choice(rng.choice(FAMILIES[-2:])).replace("x = ", "x = x + self.gate * (", 1)
+        line = rng.choice([rng.choice(GATED), f"{behind}).mean(1, True)"])
+        lines.insert(rng.randint(0, len(lines)), line)
+    return model_of(lines, rng.choice(ENDS), rng.randint(2, 3))
+
+
+def open_gates(*models):
+    for model in models:
+        model.gate.fill_(0.5)
+        model.switch = 0.75
 
 
 def random_samples(rng):

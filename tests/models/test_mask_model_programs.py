@@ -1,4 +1,4 @@
-"""mask_model on random programs: it is right, and nearly always without an error."""
+"""mask_model on random programs: it is right, also once a gate opens, and without an error."""
 
 import copy
 import random
@@ -9,8 +9,18 @@ from torch.testing import assert_close
 
 import masked_layers as ml
 
-from ..one_by_one import assert_finite_ones_close, pad
-from ..programs import IDIOMS, model_of, random_program, random_samples
+from ..one_by_one import assert_finite_ones_close, assert_matches, pad
+from ..programs import (
+    GATED,
+    IDIOMS,
+    gated_program,
+    model_of,
+    open_gates,
+    random_program,
+    random_samples,
+)
+
+X = {"mask": {"x": 1}}
 
 
 def own_part(y, row, wanted, side):
@@ -21,15 +31,9 @@ def own_part(y, row, wanted, side):
     ]
 
 
-def is_silent(stock, model, samples, side, more=2):
-    """Asserts that the result is right if it is."""
+def assert_right(stock, model, samples, side, more=2):
     x, mask = pad(samples, [1], side, more)
-    try:
-        y = model(x, mask=mask)
-    except RuntimeError as error:
-        if not str(error).startswith("mask_model cannot vouch"):
-            raise
-        return False
+    y = model(x, mask=mask)
     rows = [row for row, own in enumerate(samples) if own.numel()]
     wanted = [stock(samples[row]) for row in rows]
     found = [own_part(y, row, own, side)[None] for row, own in zip(rows, wanted, strict=True)]
@@ -44,7 +48,6 @@ def is_silent(stock, model, samples, side, more=2):
         assert_finite_ones_close(
             *grads, rtol=1e-5, atol=1e-5, msg=lambda text: f"{stock.source}{text}"
         )
-    return True
 
 
 @pytest.mark.parametrize("idiom", IDIOMS)
@@ -52,24 +55,50 @@ def is_silent(stock, model, samples, side, more=2):
 @pytest.mark.slow(cases=25)
 def test_each_idiom_is_right_with_no_warning(idiom, side):
     stock = model_of([idiom])
+    model = ml.mask_model(copy.deepcopy(stock), X)
     for lengths in [(9, 12, 1, 0, 6), (5,)]:
-        samples = [torch.randn(1, n, 4, dtype=torch.float64, requires_grad=True) for n in lengths]
-        assert is_silent(
-            stock, ml.mask_model(copy.deepcopy(stock), {"mask": {"x": 1}}), samples, side
-        )
+        assert_right(stock, model, samples_of(lengths), side)
 
 
-def run_program(seed):
+def samples_of(lengths):
+    return [torch.randn(1, n, 4, dtype=torch.float64, requires_grad=True) for n in lengths]
+
+
+@pytest.mark.parametrize("seed", range(1500))
+@pytest.mark.slow(cases=15)
+def test_random_programs(seed):
     stock, samples = random_program(seed)
-    model, sides = ml.mask_model(copy.deepcopy(stock)), ["right", "left"][:: (-1) ** seed]
-    batches = samples, random_samples(random.Random(-seed))
-    return (
-        sum([is_silent(stock, model, *case, seed % 3) for case in zip(batches, sides, strict=True)])
-        == 2
-    )
+    model, sides = ml.mask_model(copy.deepcopy(stock), X), ["right", "left"][:: (-1) ** seed]
+    for own, side in zip((samples, random_samples(random.Random(-seed))), sides, strict=True):
+        assert_right(stock, model, own, side, seed % 3)
 
 
-@pytest.mark.parametrize("first", range(0, 3000, 25))
-@pytest.mark.slow(cases=1)
-def test_random_programs_are_never_wrong_and_nearly_all_run(first):
-    assert sum(map(run_program, range(first, first + 25))) >= 0.97 * 25
+@pytest.mark.filterwarnings("ignore:masked_vmap runs the model on each sample")
+@pytest.mark.parametrize("seed", range(600))
+@pytest.mark.slow(cases=10)
+def test_programs_whose_gates_open_after_the_first_calls(seed):
+    stock, rng = gated_program(seed), random.Random(seed)
+    model = ml.mask_model(copy.deepcopy(stock), X)
+    batched = ml.masked_vmap(stock, X)
+    for _ in range(2):
+        for samples, more in ((random_samples(rng), 1), (samples_of([7] * 3), 0)):
+            assert_right(stock, model, samples, rng.choice(["right", "left"]), more)
+            wanted = [stock(x) if x.numel() else None for x in samples]
+            assert_matches(batched(*pad(samples, [1], more=more)), wanted, samples, 1e-6, 1e-6)
+        open_gates(stock, model)
+
+
+@pytest.mark.parametrize("line", GATED)
+@pytest.mark.slow(cases=5)
+def test_a_gated_line_in_bfloat16(line):
+    stock = model_of([line, "x = self.conv(x.mT).mT"]).bfloat16()
+    model = ml.mask_model(copy.deepcopy(stock), X)
+    for _ in range(2):
+        for lengths in ((9, 3, 7), (7, 7)):
+            samples = [x.bfloat16() + number for number, x in enumerate(samples_of(lengths))]
+            x, mask = pad(samples, [1], more=0)
+            wanted = torch.cat([stock(own)[0] for own in samples])
+            assert_close(
+                model(x, mask=mask)[mask], wanted, rtol=0.02, atol=0.02 * wanted.abs().max().item()
+            )
+        open_gates(stock, model)
