@@ -32,7 +32,8 @@ class Check:
 
     def __init__(self, own: Rehearsal, samples: Samples, opens_gates: bool) -> None:
         self.rehearsal, self._samples = own, samples
-        self._sources = own.stand_ins.for_a_check(opens_gates)
+        with tracing.unwatched():  # or the weights' precision would count as the check's
+            self._sources = own.stand_ins.for_a_check(opens_gates)
         self._sources += [x for x in samples.tensors if x.requires_grad]
         held = [place.tensor for place in own.reach.places if isinstance(place, Form)]
         is_coarse = any(x.dtype in HALVES for x in (*held, *samples.tensors, *self._sources))

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import queue
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +14,10 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import masked_layers as ml
+from masked_layers._core import runtime
 from masked_layers._models.graph import values
 from masked_layers._models.graph.packing import estimate, packed
+from masked_layers._models.trust import rehearsal
 
 from ...one_by_one import assert_matches, logged, pad
 
@@ -277,3 +281,104 @@ def test_a_users_layer_in_a_sequential_is_checked_in_eager_mode():
     y, kept = block(torch.ones(2, 1, 4), mask)
     assert (y[:, 0].tolist(), kept.sum(1).tolist()) == ([[0.25] * 3, [0, 0, 0.5]], [3, 1])
     assert "forward" not in vars(copy.deepcopy(block)[0])
+
+
+def test_a_graph_with_another_number_of_outputs_is_dropped():
+    def run(x):
+        return [x] * len(f"{x.shape[1]}")
+
+    x, mask = pad(sequences((12, 11)), [1])
+    with pytest.raises(RuntimeError, match="the number of outputs differs"):
+        ml.masked_vmap(run, X, fullgraph=True)(x, mask=mask)
+
+
+def test_a_model_that_needs_two_samples_is_checked_on_its_batch(monkeypatch):
+    def run(self, x, mask):
+        z = self.layer(x).mean(1)
+        return (z @ z.T).topk(2).values.mean()
+
+    model, samples = Model(run), sequences()
+    z = torch.cat([model.layer(x).mean(1) for x in samples])
+    found = ml.mask_model(copy.deepcopy(model))(*pad(samples, [1]))
+    assert_close(found, (z @ z.T).topk(2).values.mean())
+    monkeypatch.setattr(values.Value, "filled", lambda self, *_, **__: self)
+    with logged() as messages, pytest.raises(RuntimeError):
+        ml.mask_model(model)(*pad(samples, [1]))
+    assert any("dropped" in own for own in messages)
+
+
+def leaking(monkeypatch):
+    """Makes the rule for a mean divide by the padded width."""
+    monkeypatch.setattr(values.Batch, "each", lambda self, size, rank=0: self.width(size))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "autocast"])
+@pytest.mark.parametrize("gate", [0.0, 0.02])
+@pytest.mark.parametrize("is_wrong", [False, True])
+@pytest.mark.every_case
+def test_the_check_sees_a_small_leak_in_any_precision_and_behind_a_shut_gate(
+    is_wrong, gate, precision, monkeypatch
+):
+    def run(self, x, _):
+        y = self.layer(x).tanh()
+        return y + self.gate * (y + 1).mean(1, True)
+
+    dtype = getattr(torch, precision.replace("autocast", "float32"))
+    model, (x, mask) = Model(run).to(dtype), pad(sequences((40, 9)), [1])
+    model.gate.data.fill_(gate)
+    is_wrong and leaking(monkeypatch)
+    with torch.no_grad(), torch.autocast("cpu", enabled=precision == "autocast"):
+        ml.mask_model(model)(x.to(dtype), mask)
+    assert ml.explain_masking(model).route == ("loop" if is_wrong else "graph")
+    assert model.gate == torch.tensor(gate, dtype=dtype)
+
+
+def test_the_check_runs_short_samples():
+    def run(self, x, mask):
+        lengths.put(x.shape[1])
+        return self.layer(x).mean(1)
+
+    lengths = queue.SimpleQueue()
+    ml.mask_model(Model(run))(*pad(sequences((300, 200, 250)), [1]))
+    first, _, *checked = (lengths.get() for _ in range(lengths.qsize()))
+    assert first == 300
+    assert len(checked) == 2
+    assert max(checked) < 16
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "wanted"),
+    [
+        ("mm", {}, False),
+        ("mm", {"matmul": True}, True),
+        ("convolution", {"conv": True}, True),
+        ("add", {"matmul": True, "conv": True}, False),
+    ],
+)
+def test_tf32_is_allowed_for_only_where_it_is_on(name, flags, wanted, monkeypatch):
+    monkeypatch.setattr(runtime, "allows_tf32", lambda kind: flags.get(kind, False))
+    on_a_gpu = mock.Mock(is_cuda=True, dtype=torch.float32)
+    assert rehearsal.uses_tf32(getattr(torch.ops.aten, name).default, on_a_gpu) == wanted
+
+
+def test_torchs_defaults_have_tf32_for_convolutions_only():
+    assert [*map(runtime.allows_tf32, ("matmul", "conv", "rnn"))] == [False, True, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow(cases=1)
+def test_a_deep_llama_gets_its_gradients_in_every_batch(dtype):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 30}
+    stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=8))
+    model, rng = ml.mask_model(copy.deepcopy(stock).to(dtype), "attention_mask"), random.Random(0)
+    for number in range(14):
+        texts = [torch.randint(30, [rng.randint(2, 24)]) for _ in range(4)]
+        ids, mask = ml.pad_sequences(texts, padding_side=["right", "left"][number % 2])
+        total = sum(stock(x[None], labels=x[None]).loss * (len(x) - 1) for x in texts)
+        pairs = (model(ids, mask.long(), labels=ids).loss, model), (total / (mask.sum() - 4), stock)
+        found, wanted = (
+            torch.cat([x.flatten() for x in torch.autograd.grad(y, [*own.parameters()])]).float()
+            for y, own in pairs
+        )
+        assert (found - wanted).norm() < (1e-4 if dtype == torch.float32 else 0.05) * wanted.norm()
+        assert ml.explain_masking(model).route == "graph", ml.explain_masking(model)
