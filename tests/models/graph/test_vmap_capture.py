@@ -11,6 +11,7 @@ from torch import nn
 from torch._functorch import config as functorch_config
 from torch.export import Dim
 from torch.nn import functional as F
+from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 import masked_layers as ml
@@ -327,3 +328,42 @@ def test_a_speech_model_compiles_in_inductor(trains):
         )
         for samples in (clips(150, 71, 33), clips(64, 33, 21, 15, 50)):
             check(compiled, model, samples, sources=[*model.parameters()], atol=1e-4)
+
+
+def test_a_model_that_takes_only_multiples_of_a_frame():
+    def run(x):
+        return x.reshape(1, -1, 80).cumsum(1)
+
+    x, lengths = torch.randn(2, 1600), [1600, 800]
+    graph = ml.masked_vmap(run, {"mask": {"x": 1}}).capture(x, mask=ml.lengths_to_mask(lengths))
+    assert graph.longest == {"mask": None}
+    for own in (lengths, [160, 1520]):
+        y, _ = graph(x, mask=ml.lengths_to_mask(own, 1600))
+        assert_close(y[1:, : own[1] // 80], run(x[1:, : own[1]]))
+    with pytest.raises(ValueError, match="Sample 1 has"):
+        graph(x, mask=ml.lengths_to_mask([1600, 801]))
+
+
+@pytest.mark.parametrize(
+    ("run", "lengths", "cause"),
+    [
+        (lambda x: x * 2 if x.shape[1] != 1 else x, [9, 1], "holds only where"),
+        (lambda x: x * 2 if x.shape[1] in (700, 2100) else x.view(1, 3, 3), [2100, 700], "only"),
+        (lambda x: x * len(f"{x.shape[1]}"), [12, 3], "another result"),
+    ],
+)
+def test_capture_refuses_a_graph_that_its_own_example_fails(run, lengths, cause):
+    x, mask = torch.randn(2, max(lengths)), ml.lengths_to_mask(lengths)
+    with pytest.raises(RuntimeError, match=f"no single graph.*{cause}"):
+        ml.masked_vmap(run, {"mask": {"x": 1}}).capture(x, mask=mask)
+
+
+def test_a_captured_graph_refuses_another_setting_or_width():
+    x, mask = torch.randn(2, 5), ml.lengths_to_mask([5, 3])
+    graph = ml.masked_vmap(lambda x, scale: x * scale, {"mask": {"x": 1}}).capture(
+        x, 2.0, mask=mask
+    )
+    with pytest.raises(ValueError, match=r"captured with scale=2.0, got 3.0"):
+        graph(x, 3.0, mask=mask)
+    with pytest.raises(ValueError, match=r"must have the width \[5\]"):
+        graph(x, 2.0, mask=mask[:, :4])

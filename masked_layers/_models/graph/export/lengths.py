@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from ...calls.samples import Lengths
 from .. import sizes
@@ -54,11 +55,19 @@ def _range_of(
     def at(length: int) -> Lengths:
         return (*example[:number], length, *example[number + 1 :])
 
-    def serves(length: int) -> bool:
-        return graph.serves(at(length))
-
     own = example[number]
-    failed = [n for n in sorted({*_TRIED, *range(max(own - 64, 1), own + 64)}) if not serves(n)]
+    near = sorted(range(max(own - 64, 1), own + 64), key=lambda length: abs(length - own))
+    # Such a condition is the model's own if it refuses the lengths in between, as a reshape does.
+    recurring = {g for g in graph.trace.guards if len(g.symbols) == 1 and not is_threshold(g)}
+    between = [n for n in near if graph.trace.failed_guard(at(n)) in recurring]
+    if any(takes(at(length)) for length in between[:2]):
+        recurring = set()
+    rest = replace(graph.trace, guards={g: "" for g in graph.trace.guards if g not in recurring})
+
+    def serves(length: int) -> bool:
+        return rest.failed_guard(at(length)) is None
+
+    failed = [n for n in sorted({*_TRIED, *near}) if not serves(n)]
     below, above = [n for n in failed if n < own], [n for n in failed if n > own]
     shortest, longest = _edge(serves, own, below[-1]) if below else 1, None
     if above:

@@ -95,6 +95,9 @@ class Captured(nn.Module):
             for row in rows:
                 if not graph.serves(samples.lengths[row]):
                     raise in_the_way(graph, samples.lengths[row])
+                pairs = zip(samples.lengths[row], ranges, strict=True)
+                if not all(low <= length <= (high or length) for length, (low, high) in pairs):
+                    raise RefusalError(f"its graph serves only some lengths beyond {ranges}")
             if fault := fault_of(model, graph, Variant(), samples, rows, reach):
                 raise fault
             self._program = self._packed_program = graph.program(Variant(is_portable=True))
