@@ -61,3 +61,15 @@ def test_a_random_program_is_right_in_each_variant(seed):
         graph = batched.capture(z, a, b, rows=rows, columns=columns)
     assert graph._packed_program is not graph._program
     assert_matches(graph(z, a, b, rows=rows, columns=columns), wanted, sources)
+
+
+def test_packed_pairs_may_be_transposed():
+    layer, samples = nn.Linear(3, 3).double(), [torch.randn(1, n, n, 3).double() for n in (5, 2, 4)]
+
+    def run(x):
+        return layer(layer(x).transpose(1, 2)) + x
+
+    with packing("rows"):
+        batched = ml.masked_vmap(run, {"mask": {"x": (1, 2)}}, fullgraph=True)
+        x, mask = pad(samples, [1, 2])
+        assert_matches(batched(x, mask=mask.any(2)), [*map(run, samples)])

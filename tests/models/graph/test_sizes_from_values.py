@@ -244,3 +244,15 @@ def test_a_test_of_the_values_that_would_raise_is_no_branch():
     assert_as_the_loop(run)
     with pytest.raises(ValueError, match="range"):
         ml.masked_vmap(run, X)(torch.tensor([[1.0, 2, 3], [999, 1, 1]]), ml.lengths_to_mask([3, 2]))
+
+
+def test_a_number_that_is_negative_for_a_later_sample_sends_that_one_to_the_loop():
+    def run(x):
+        return x * int(x.sum())
+
+    batched, mask = ml.masked_vmap(run, X), ml.lengths_to_mask([3, 3, 2])
+    x = torch.tensor([[1.0, 2, 3], [2, 2, 0], [1, 1, 9]])
+    batched(x, mask=mask)
+    x[2] *= -1
+    with pytest.warns(UserWarning, match=">= 0"):
+        assert batched(x, mask=mask)[0][2].tolist() == [2, 2, 0]
