@@ -166,4 +166,4 @@ def test_torchs_private_names_stand_in_the_core():
     private = re.compile(r"\b(torch|nn)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
     files = Path(ml.__file__).parent.rglob("*.py")
     found = {file.name for file in files if private.search(file.read_text("utf-8"))}
-    assert found == {"runtime.py", "tracing.py"}
+    assert found == {"hooks.py", "runtime.py", "tracing.py"}

@@ -1,4 +1,4 @@
-"""Holes in a model that does not take the mask. MaskedSequential says what each layer makes of one."""
+"""Holes in a model that does not take the mask, with MaskedSequential as the oracle."""
 
 import copy
 import random

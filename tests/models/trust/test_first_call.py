@@ -176,8 +176,12 @@ def test_a_module_that_is_imported_during_a_capture_gets_the_stock_functions(tmp
 @each_front
 def test_one_backward_fires_a_parameters_hook_once(front):
     model, fired = nn.Linear(4, 2), itertools.count()
-    model.weight.register_hook(lambda _: next(fired) and None or None)
-    model.bias.register_post_accumulate_grad_hook(lambda _: next(fired) and None or None)
+
+    def count(_):
+        next(fired)
+
+    model.weight.register_hook(count)
+    model.bias.register_post_accumulate_grad_hook(count)
     outputs(front(model, {"mask": {"input": 1}})(torch.randn(2, 5, 4), mask=MASK)).sum().backward()
     assert next(fired) == 2
 
