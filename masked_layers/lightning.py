@@ -17,6 +17,7 @@ from ._core.dtypes import widest_float
 from ._losses import lookahead
 from ._losses.counts import Count, TermCounts, check_late_windows, check_terms
 from ._losses.graph import Route, check_proportional, mark_gate
+from ._losses.reported import reported
 from ._losses.tally import Tally
 from ._losses.window import Window
 
@@ -81,9 +82,10 @@ class ExactLossAveraging(Callback):
 
     @torch.compiler.disable
     def scale(self, tally: Tally | Mapping[str, Tally]) -> Tensor:
-        """What `training_step` returns. It is not the loss to log.
+        """Returns the batch's own loss, for `training_step` to return.
 
-        In a validation, test or predict step it is simply the mean, or the sum of the terms'.
+        That is the mean, or the sum of the terms' means. In training its gradient is the batch's
+        share of the step's.
         """
         if not self._is_attached:
             raise RuntimeError(
@@ -110,6 +112,7 @@ class ExactLossAveraging(Callback):
             scaled = self._window.scale(terms["loss"], self._fit.parameters, self._fit.steps)
         else:
             scaled = self._fit.counts.scale(terms)
+        scaled = reported(scaled, terms.values())
         mark_gate(scaled, None)
         self._staged = ({name: term.detach() for name, term in terms.items()}, scaled)
         return scaled

@@ -170,7 +170,8 @@ class ExactLossMixin:
                 routed.sum(0), self._load if model.training else None
             )
         if model.training:
-            loss = self._window.scale(tallies)  # type: ignore[union-attr]
+            # The Trainer logs the sum of these.
+            loss = self._window._scale(tallies, is_a_share=True)  # type: ignore[union-attr]
         else:  # by sample, since those that were repeated to even out the ranks are dropped
             parts = [losses, (targets.scored != IGNORED).to(losses)]
             each = [own.reshape(len(own), -1).sum(1, keepdim=True) for own in parts]

@@ -66,6 +66,20 @@ class Stock(Exact):
         return []
 
 
+def test_what_scale_returns_can_be_logged():
+    pairs, batches = [], [micro_batch(0, 1)] * 3
+
+    def finish(self, tally):
+        pairs.append((loss := self.averaging.scale(tally), tally.mean()))
+        return loss
+
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_epochs=1, accelerator="cpu", accumulate_grad_batches=2, **options)
+    trainer.fit(Exact(finish), DataLoader(batches, batch_size=None))
+    assert len(pairs) == 3
+    assert all(found == wanted > 0 for found, wanted in pairs)
+
+
 class Terms(Stock):
     """Each batch of the loader is a whole window."""
 

@@ -13,6 +13,7 @@ from .._core.runtime import uncompiled
 from .gradients import GradientWatch
 from .graph import Route
 from .guard import guarded
+from .reported import reported
 from .tally import Tally
 from .window import Window, check_tally
 
@@ -75,7 +76,7 @@ class GradientAverager:
 
     @uncompiled
     def scale(self, tally: Tally) -> Tensor:
-        """What to backpropagate for one micro-batch, which counts it. It is not the loss to log.
+        """Returns the micro-batch's own loss, whose backward adds its share of the gradient.
 
         Only constant factors may be applied to it.
         """
@@ -84,7 +85,7 @@ class GradientAverager:
             check_tally(tally)
             self._evaluated = tally.detach() + (self._evaluated or 0)
             return tally.mean()
-        scaled = self._window.scale(tally, self._parameters, self._divided_by)
+        scaled = reported(self._window.scale(tally, self._parameters, self._divided_by), [tally])
         if self._watch is not None:
             self._watch.look()
         if scaled.grad_fn is None:

@@ -16,6 +16,7 @@ from .counts import Count, TermCounts, Weights, as_weight, check_late_windows, s
 from .graph import Route
 from .guard import guarded
 from .held import HeldBatches
+from .reported import reported
 from .tally import Tally
 
 Batch = TypeVar("Batch")
@@ -106,7 +107,11 @@ class CountedWindow(Generic[Batch]):
 
     @uncompiled
     def scale(self, tallies: Mapping[str, Tally]) -> Tensor:
-        """What to backpropagate for one batch. It is not the loss to log."""
+        """Returns the batch's own loss, whose backward adds its share of the gradient."""
+        return self._scale(tallies, is_a_share=False)
+
+    def _scale(self, tallies: Mapping[str, Tally], is_a_share: bool) -> Tensor:
+        """With `is_a_share`, the values of a window's batches add up to its loss."""
         self._check_current()
         if self._tallies is not None:
             raise RuntimeError(
@@ -114,6 +119,7 @@ class CountedWindow(Generic[Batch]):
                 "for each batch, with all of its terms."
             )
         scaled = self._run.counts.scale(tallies)
+        scaled = scaled if is_a_share else reported(scaled, tallies.values())
         self._run.counts.add(tallies)
         if self._backlog is not None:
             self._backlog.add(scaled, tallies)

@@ -118,7 +118,7 @@ def _is_zero(factor: Tensor | float | None) -> bool:
 
 def _nonlinear(what: str) -> RuntimeError:
     return RuntimeError(
-        f"What scale returned {what}. It is a part of the mean, not the mean, so only constant "
+        f"What scale returned {what}. Its gradient is a part of the step's, so only constant "
         "factors may follow. Apply the function to each entry or sequence before the tally. For "
         "an RMSE, train on the mean square and log its root."
     )

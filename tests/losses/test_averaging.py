@@ -381,3 +381,23 @@ W = torch.ones((), requires_grad=True)
 def test_errors_teach(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_what_scale_returns_is_the_micro_batchs_loss(dtype):
+    batches = [torch.tensor(x, dtype=dtype) for x in ([8.0], [2.0, 1.0, 6.0], [])]
+    w = torch.ones((), dtype=dtype, requires_grad=True)
+
+    def by_an_averager():
+        averager = ml.GradientAverager([w])
+        yield from (averager.scale(ml.Tally.of(w * x, x > 0)) for x in batches)
+        averager.finish()
+
+    def by_a_window():
+        for window in ml.counted_windows(batches, 3, lambda x: {"a": len(x), "b": 0}):
+            yield from (window.scale({"a": ml.Tally.of(w * x, x > 0)}) for x in window)
+
+    for losses in (by_an_averager(), by_a_window()):
+        w.grad = None
+        assert [loss.backward() or loss.item() for loss in losses] == [8, 3, 0]
+        assert w.grad == 17 / 4
