@@ -14,7 +14,6 @@ from .calls import empty, holes
 from .calls.declaration import Declaration, MaskMeans, call_with
 from .calls.reading import Reader, UnclearError
 from .calls.samples import Samples
-from .explanation import explainer
 from .loop.refusal import LoopError
 from .loop.route import Loop
 from .routes import Choice
@@ -63,9 +62,8 @@ class Entry:
         from .graph.building import Purpose  # with its tables, which most programs never need
         from .graph.learning import Graphs
 
-        return Graphs(
-            self._forward, Purpose(owner=self._model, may_pack=self._settings.skip_padding)
-        )
+        purpose = Purpose(owner=self._model, may_pack=self._settings.skip_padding)
+        return Graphs(self._forward, purpose, self._settings.ledger)
 
     def without_masking(self, given: Mapping[str, Any], positional: int) -> Any:
         values = {name: value for name, value in given.items() if name not in self.reader.left_out}
@@ -221,6 +219,4 @@ class Entry:
     def _report(self, choice: Choice, samples: Samples | None = None) -> None:
         _log.info("%s takes the %s route (%s)", type(self._model).__name__, *choice[:2])
         records = self._graphs.records if "_graphs" in vars(self) else None
-        self._settings.explain = explainer(
-            choice.route, choice.reason, samples, choice.plan, records
-        )
+        self._settings.ledger.report(choice.route, choice.reason, samples, choice.plan, records)

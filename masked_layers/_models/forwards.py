@@ -13,9 +13,12 @@ from .._core import runtime
 from .calls.alone import running_alone
 from .calls.containers import opened
 from .calls.declaration import Declaration, MaskMeans
+from .calls.prompts import MASK, is_generative
+from .calls.reading import Reader
 from .calls.trees import tensors_in
 from .entry import Compilable, Entry
-from .settings import Settings
+from .generating import MaskedGenerate
+from .settings import Settings, passed
 from .trust.rehearsal import is_rehearsing
 
 # The settings of the models that the running code is inside of. The loop's threads inherit them.
@@ -58,10 +61,23 @@ class MaskedForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"settings": Settings()} | state)
+        self.cover_generate()  # a pickle may be older than that
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self.covered or [self.name])
+
+    @property
+    def reader(self) -> Reader:
+        return self._entry.reader
+
+    def cover_generate(self) -> None:
+        own = vars(self.model).get("generate")
+        is_meant = (
+            is_generative(self.model) and MASK in self.names and self.mask_means == "included"
+        )
+        if is_meant and not isinstance(own, MaskedGenerate):
+            vars(self.model)["generate"] = MaskedGenerate(self, own)
 
     def stock(self) -> Callable[..., Any]:
         return self.inner or type(self.model).forward.__get__(self.model)
@@ -108,6 +124,9 @@ class MaskedForward:
         entry, settings, arguments = self._entry, self.settings, self._entry.reader.arguments
         if self.is_inner and any(own is settings for own in _entered.get()):
             return self.stock()(*args, **kwargs)
+        if any(own is self.model for own in passed.get()):
+            run = functools.partial(self._as_it_is, args, kwargs)
+            return Compilable(run) if is_compiled else run()
         given = arguments.bind(args, kwargs)
         positional = sum(name not in arguments.added for name in list(given)[: len(args)])
         values = opened(given, self.names)
@@ -126,7 +145,8 @@ class MaskedForward:
                 result = entry.without_masking(given, positional)
             else:
                 check_eager(self.model, found[0])
-                result = entry.run(given, positional, is_compiled)
+                with settings.ledger.call():
+                    result = entry.run(given, positional, is_compiled)
                 if is_compiled and not isinstance(result, Compilable):
                     self._tell_uncompiled()
         finally:
@@ -134,6 +154,16 @@ class MaskedForward:
         if not (settings.has_seen_a_mask or is_rehearsing()):
             self._tell_unmasked(given)
         return result
+
+    def _as_it_is(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kwargs = {name: x for name, x in kwargs.items() if name not in self.reader.left_out}
+        if torch.compiler.is_dynamo_compiling():  # under which no submodule is a way in
+            return self.stock()(*args, **kwargs)
+        token = _entered.set((*_entered.get(), self.settings))
+        try:
+            return self.stock()(*args, **kwargs)
+        finally:
+            _entered.reset(token)
 
     def _is_a_padding_mask(self, mask: Any, given: Mapping[str, Any]) -> bool:
         """A submodule may take another kind of mask by the same name, such as `[N, 1, L, L]`."""

@@ -13,6 +13,7 @@ from .calls.declaration import MaskMeans, is_name, parse
 from .calls.declaration import Masks as Declared
 from .explanation import Explanation
 from .forwards import AloneForward, MaskedForward
+from .generating import MaskedGenerate
 from .settings import IfUnsure, Settings
 from .vmap import MaskedVmap
 
@@ -116,6 +117,8 @@ def mask_model(
             module.forward = way = MaskedForward(module, inner)
             vars(way).update(vars(forward), model=module, inner=inner, is_inner=True)
     model.forward = forward
+    for module in (model, *ways):
+        vars(module)["forward"].cover_generate()
     return model
 
 
@@ -151,6 +154,10 @@ def _take_off(model: nn.Module, with_others: bool) -> None:
             is_others = isinstance(own, MaskedForward) and not own.is_inner and module is not model
             if is_others and not with_others:
                 break
+            if isinstance(generate := vars(module).get("generate"), MaskedGenerate):
+                del module.generate
+                if generate.inner is not None:
+                    vars(module)["generate"] = generate.inner
             del module.forward
             if own.inner is not None:
                 module.forward = own.inner
@@ -197,6 +204,8 @@ def explain_masking(model: nn.Module) -> Explanation:
         as it is, or None before the first call. `reason` says why no faster route served, with the
         model's line. `graphs` is their number, and `captured_after` the change that caused the
         latest. `skipped` estimates the share of the padded batch's arithmetic that was left out.
+        `error` is what the call has raised, if anything. Three totals cover all calls so far:
+        `calls` by route, `captures` by cause, and the `seconds` spent on captures and on checks.
 
     Example:
         >>> model = mask_model(torch.nn.Conv1d(1, 1, 3))
@@ -205,14 +214,14 @@ def explain_masking(model: nn.Module) -> Explanation:
         'graph'
     """
     forwards = _masked_forwards(model)
-    found = [own.settings.explain for own in forwards]
-    found += [module.explain for module in model.modules() if isinstance(module, MaskedVmap)]
+    found = [own.settings.ledger for own in forwards]
+    found += [module.ledger for module in model.modules() if isinstance(module, MaskedVmap)]
     if not found:
         raise ValueError(
             f"{type(model).__name__} is not masked. Call mask_model on it, or pass the module that "
             "masked_vmap has returned."
         )
-    return next((explain() for explain in found if explain is not None), Explanation())
+    return next((ledger.explain() for ledger in found if ledger.calls), Explanation())
 
 
 def _choose(model: nn.Module, alone: Alone) -> list[nn.Module]:

@@ -1,11 +1,27 @@
 """A masked model's options, and what it tells its user."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .explanation import Ledger
+
 IfUnsure = Literal["warn", "raise", "ignore"]
+
+# The masked modules that run as they are, since `generate` has seen to their padding.
+passed: ContextVar[tuple[Any, ...]] = ContextVar("passed", default=())
+
+
+@contextmanager
+def passing_through(*modules: Any) -> Iterator[None]:
+    token = passed.set((*passed.get(), *modules))
+    try:
+        yield
+    finally:
+        passed.reset(token)
 
 
 class UnsureError(Exception):
@@ -22,7 +38,7 @@ class Settings:
     warned: set[object] = field(default_factory=set)  # the places, over all forward passes
     was_unsure: bool = False  # in any call so far, for the audit
     is_ambiguous: bool = False  # whether one name has left open what is padded
-    explain: Callable[[], Any] | None = None  # the last call
+    ledger: Ledger = field(default_factory=Ledger)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"if_unsure": self.if_unsure, "skip_padding": self.skip_padding}

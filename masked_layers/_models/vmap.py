@@ -14,7 +14,7 @@ from .calls import holes
 from .calls.containers import closed, opened
 from .calls.declaration import Arguments, MaskMeans, Masks, names_in, parse
 from .calls.samples import Samples, Terms
-from .explanation import Explanation, Route, explainer
+from .explanation import Ledger, Route
 from .trust import ranks
 from .trust.norms import has_batch_statistics
 from .trust.rehearsal import ModelError
@@ -70,8 +70,8 @@ class _Prepared:
     model: Any
     arguments: Arguments
     graphs: "Graphs"
+    ledger: Ledger
     warned: set[str] = field(default_factory=set)
-    explain: Callable[[], Explanation] | None = None
 
 
 class MaskedVmap(nn.Module):
@@ -105,16 +105,17 @@ class MaskedVmap(nn.Module):
         return self.model.forward if isinstance(self.model, nn.Module) else self.model
 
     @property
-    def explain(self) -> Callable[[], Explanation] | None:
-        return self._prepared.explain if self._prepared else None
+    def ledger(self) -> Ledger:
+        return self._prepared.ledger if self._prepared else Ledger()
 
     def _parts(self) -> _Prepared:
         if self._prepared is None or self._prepared.model is not self.model:
             from .graph.building import Purpose  # with its tables, which most programs never need
             from .graph.learning import Graphs
 
-            graphs = Graphs(self.model, Purpose(), is_insistent=self.fullgraph)
-            self._prepared = _Prepared(self.model, Arguments(self._forward(), self.masks), graphs)
+            graphs = Graphs(self.model, Purpose(), ledger := Ledger(), is_insistent=self.fullgraph)
+            arguments = Arguments(self._forward(), self.masks)
+            self._prepared = _Prepared(self.model, arguments, graphs, ledger)
         return self._prepared
 
     def _samples(self, args: Any, kwargs: Any, is_for_capture: bool = False) -> Samples:
@@ -132,10 +133,11 @@ class MaskedVmap(nn.Module):
         return samples
 
     def _prepare(self, args: Any, kwargs: Any, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
-        samples = self._samples(args, kwargs)
-        if not samples.holed():
-            return self._prepare_route(samples, is_compiled)
-        run = self._prepare_route(holes.with_masks_as_inputs(samples), is_compiled)
+        with self._parts().ledger.call():
+            samples = self._samples(args, kwargs)
+            if not samples.holed():
+                return self._prepare_route(samples, is_compiled)
+            run = self._prepare_route(holes.with_masks_as_inputs(samples), is_compiled)
         return lambda: _without_holes(samples, *run())
 
     def _prepare_route(self, samples: Samples, is_compiled: bool) -> Callable[[], tuple[Any, Any]]:
@@ -150,7 +152,7 @@ class MaskedVmap(nn.Module):
         if plan.refusal or len(plan.parts) > 1 or parts.graphs.records.keeps_changing:
             self._allow(plan, samples)
         route: Route = "graph" if plan.refusal is None else "loop"
-        parts.explain = explainer(route, plan.refusal, samples, plan, parts.graphs.records)
+        parts.ledger.report(route, plan.refusal, samples, plan, parts.graphs.records)
         return prepare_with_masks(parts.model, samples, plan, is_compiled)
 
     def _allow(self, plan: "Plan", samples: Samples) -> None:

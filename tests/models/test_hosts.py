@@ -208,17 +208,16 @@ def test_a_padded_and_a_full_rank_train_together(tmp_path):
 
 
 @each_form
-@pytest.mark.parametrize("skip_padding", [False, True])
 @pytest.mark.parametrize("use_cache", [True, False])
 @pytest.mark.parametrize("build", [gpt2, lambda: with_lora(gpt2()), t5], ids=["gpt2", "peft", "t5"])
-def test_generate_gives_each_prompt_its_own_tokens(build, use_cache, skip_padding, masks):
+def test_generate_gives_each_prompt_its_own_tokens(build, use_cache, masks):
     model = build().double().eval()
     samples, inputs = batch(side="right" if build is t5 else "left")
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "use_cache": use_cache}
     wanted = [model.generate(input_ids=x[None], **options)[0, -4:] for x in samples]
-    ml.mask_model(model, masks, skip_padding=skip_padding)
+    ml.mask_model(model, masks)
     assert torch.equal(model.generate(**inputs, **options)[:, -4:], torch.stack(wanted))
-    assert route(model) == ("plain" if use_cache else "graph")
+    assert route(model) == "plain"
 
 
 def test_a_submodule_that_takes_the_mask_is_a_way_in():

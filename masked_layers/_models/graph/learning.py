@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._core import runtime
 from ..calls.samples import Samples
+from ..explanation import Ledger
 from ..trust.state import State
 from .building import Purpose, capture, reach_of
 from .cache import Records, form_of
@@ -25,7 +26,10 @@ _log = logging.getLogger("masked_layers")
 class Graphs:
     """The graphs of one model."""
 
-    def __init__(self, model: Any, purpose: Purpose, is_insistent: bool = False) -> None:
+    def __init__(
+        self, model: Any, purpose: Purpose, ledger: Ledger, is_insistent: bool = False
+    ) -> None:
+        self._ledger = ledger
         self.model, self.purpose, self.records = model, purpose, Records(is_insistent)
         self.acting_hooks: dict[int, Any] = {}  # the user's that change a value, by their ids
 
@@ -48,9 +52,13 @@ class Graphs:
                 return plan_for(replace(now, bar=_TRACED), samples, self.purpose, is_compiled)  # type: ignore[return-value]
             try:
                 if isinstance(found, Uncaptured):
-                    known = self._with_a_capture(known, samples, found.row)
+                    cause = "a new length" if known.graphs or known.refusals else self.records.cause
+                    self._ledger.captures[str(cause)] += 1
+                    with self._ledger.timing("captures"):
+                        known = self._with_a_capture(known, samples, found.row)
                 else:
-                    known = self._with_a_verdict(known, samples, found.part)
+                    with self._ledger.timing("checks"):
+                        known = self._with_a_verdict(known, samples, found.part)
             except UncheckedError:  # so a later batch is checked
                 unchecked[found.part.graph, found.part.variant] = None  # type: ignore[union-attr]
             self.records.keep(known)

@@ -1,0 +1,174 @@
+"""What stands in for the `generate` of a masked model, so that each prompt gets its own tokens."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .._core import tracing
+from .calls import generated
+from .calls.prompts import FIRST_ARGUMENTS, Prompts, first_input_of
+from .calls.reading import UnclearError
+from .settings import UnsureError, passing_through
+from .trust import prompting, ranks
+from .trust.prompting import Verdict
+from .trust.rehearsal import ModelError
+
+_MOST_FORMS = 16
+_AHEAD = 64  # new tokens that a first probe covers. Another follows if the texts grow beyond it.
+
+
+class _OutgrownError(Exception):
+    """The texts have reached a length at which the model's own masking is not enough."""
+
+
+class MaskedGenerate:
+    """`forward` is the model's `MaskedForward`. Pickles name this class."""
+
+    def __init__(self, forward: Any, inner: Callable[..., Any] | None) -> None:
+        self.forward, self.inner = forward, inner
+        self._verdicts: dict[Any, list[Verdict]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_verdicts": {}}
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        model = self.forward.model
+        return self.inner or type(model).generate.__get__(model)
+
+    def _stock(self, given: dict[str, Any]) -> Any:
+        with passing_through(self.forward.model):
+            return self.__wrapped__(**given)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        parameters = inspect.signature(self.__wrapped__).parameters.values()
+        names = [own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD]
+        given = dict(zip(names or FIRST_ARGUMENTS, args, strict=False)) | kwargs
+        if (first := given.pop(FIRST_ARGUMENTS[0], None)) is not None:
+            given[first_input_of(self.forward.model)] = first
+        return given
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, settings = self.forward.model, self.forward.settings
+        with settings.ledger.call():
+            try:
+                prompts = Prompts(model, self.forward.reader, self._named(args, kwargs))
+                if prompts.is_unread:
+                    return self.__wrapped__(*args, **kwargs)
+                settings.has_seen_a_mask = True
+                if prompts.is_padded:
+                    return self._run(prompts)
+                if prompts.is_a_batch and not self._takes_batches(prompts):
+                    return self._run_apart(prompts, f"{type(model).__name__} mixes its prompts")
+                reason = "no prompt is padded"
+            except (UnsureError, UnclearError) as error:
+                settings.unsure(str(error))
+                reason = "no route is right for it"
+            with passing_through(model):
+                result = self.__wrapped__(*args, **kwargs)
+            settings.ledger.report("plain", reason)
+            return result
+
+    def _run(self, prompts: Prompts) -> Any:
+        if (why := prompts.why_apart()) is None:
+            width = max(prompts.lengths)
+            why = f"{type(prompts.model).__name__} needs more than its attention mask"
+            if covered := self._covered(prompts, width + min(prompts.most_new_tokens(), _AHEAD)):
+                try:
+                    return self._run_together(prompts, covered)
+                except _OutgrownError as error:
+                    why += f" beyond {error} tokens"
+                    if prompts.given.get("streamer") is not None:
+                        raise RuntimeError(
+                            f"mask_model cannot go on with this stream, since {why}. Generate for "
+                            "one prompt at a time."
+                        ) from None
+        return self._run_apart(prompts, why)
+
+    def _covered(self, prompts: Prompts, length: int) -> int:
+        """Returns a length of at least this one at which the model's masking is enough, or 0."""
+        limit = None if prompts.has_an_encoder else prompts.position_limit()
+        if limit is not None:  # beyond it, a probe could end in a device's assertion
+            length = min(length, max(limit, max(prompts.lengths) + 1))
+            if length > limit:
+                return 0
+        known = [own for own in self._known(prompts) if own.length]
+        passed = max([own.length for own in known if own.is_enough], default=0)
+        failed = min([own.length for own in known if not own.is_enough], default=None)
+        if length <= passed or (failed is not None and length >= failed):
+            return passed if length <= passed else 0
+        # Doubling keeps the probes few, also if each batch is longer than the last.
+        wanted = max(length, min(2 * passed, limit or 2 * passed)) if failed is None else length
+        if (verdict := self._probe(prompts, wanted)) is None:
+            return 0
+        if verdict.is_enough or wanted == length:
+            return wanted * verdict.is_enough
+        return length if (exact := self._probe(prompts, length)) and exact.is_enough else 0
+
+    def _takes_batches(self, prompts: Prompts) -> bool:
+        """Whether prompts of one length may run together. A probe can only veto that."""
+        known = next((own for own in self._known(prompts) if not own.length), None)
+        return (verdict := known or self._probe(prompts, 0)) is None or verdict.is_enough
+
+    def _known(self, prompts: Prompts) -> list[Verdict]:
+        """Returns the verdicts that still hold for this form of call."""
+        samples = prompts.samples
+        sides = bool(samples.holed()), *[any(extent.starts) for extent in samples.extents]
+        modes = prompts.model.training, tracing.autocast_state(samples.device)
+        form = samples.form, sides, modes, repr(prompts.settings())
+        known = [own for own in self._verdicts.pop(form, []) if own.state.is_unchanged()]
+        self._verdicts = dict([*self._verdicts.items(), (form, known)][-_MOST_FORMS:])
+        return known
+
+    def _probe(self, prompts: Prompts, length: int) -> Verdict | None:
+        """Returns None if the model refuses it. That is not remembered."""
+        try:
+            with self.forward.settings.ledger.timing("checks"):
+                verdict = prompting.probe(self._unmasked, prompts, length)
+        except ModelError:
+            return None
+        self._known(prompts).append(verdict)
+        return verdict
+
+    def _unmasked(self, given: dict[str, Any]) -> Any:
+        with passing_through(*self.forward.model.modules()):
+            return self.__wrapped__(**given)
+
+    def _run_together(self, prompts: Prompts, covered: int) -> Any:
+        longest, new = max(prompts.lengths), prompts.most_new_tokens()
+        first_width = None
+
+        def on_step(width: int) -> None:
+            nonlocal covered, first_width
+            first_width = first_width or width
+            made = width - first_width + 1
+            if longest + made >= covered and made < new and not prompts.has_an_encoder:
+                if (more := self._covered(prompts, longest + made + 1)) <= covered:
+                    raise _OutgrownError(covered)
+                covered = more
+
+        result = self._stock(prompts.as_one_batch(on_step))
+        reason = f"the model's own masking is enough for these {prompts.samples.count} prompts"
+        self.forward.settings.ledger.report("plain", reason)
+        return result
+
+    def _run_apart(self, prompts: Prompts, why: str) -> Any:
+        groups, bar = prompts.groups(), generated.bar_to_groups(prompts)
+        if prompts.is_a_batch and any(map(ranks.is_sharded, prompts.model.modules())):
+            bar = "the ranks that hold the shards would not stay in step"
+        if bar is not None:
+            raise UnsureError(
+                f"mask_model must generate for the prompts apart, since {why}. "
+                f"It cannot, since {bar}. Call generate for each prompt."
+            )
+        if len(groups) < prompts.samples.count and not self._takes_batches(prompts):
+            groups = [[row] for row in range(prompts.samples.count)]
+        streamer = prompts.given.get("streamer") if prompts.samples.count > 1 else None
+        silent = {} if streamer is None else {"streamer": None}
+        results = [self._stock(prompts.without_padding(rows) | silent) for rows in groups]
+        result = generated.laid_out(prompts, groups, results)
+        if streamer is not None:
+            generated.stream(prompts, streamer, result)
+        reason = f"{why}, so the prompts ran without padding, in {len(groups)} groups"
+        self.forward.settings.ledger.report("loop", reason, prompts.samples)
+        return result

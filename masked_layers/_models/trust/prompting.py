@@ -1,0 +1,95 @@
+"""Whether a model's own masking gives each prompt its own logits in `generate`.
+
+A step from a cache has no other masking, so this probe must vouch. It has two prompts: one of the
+greatest length that it vouches for, and a short one. Both are padded, with tokens of their own.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..calls.prompts import Prompts
+from .check import checking
+from .reach import Reach
+from .state import State
+
+STEPS = 2  # the prompt, and one from the cache
+_MORE = 3  # columns of padding beside the long prompt, which move it within any block
+
+
+class Verdict(NamedTuple):
+    is_enough: bool
+    length: int  # of the long prompt with its new tokens
+    state: State  # of all that the model's Python has read
+
+
+def _columns(places: Tensor, length: int, width: int, gap: int) -> tuple[Tensor, Tensor]:
+    """Returns the columns and the mask of a prompt that has its padding after `gap` tokens."""
+    steps = torch.arange(width, device="cpu")
+    is_padding = (steps >= gap) & (steps < gap + width - length)
+    own = torch.where(steps < gap, steps, steps - (width - length))
+    return places[own % len(places)], ~is_padding
+
+
+def _witnesses(prompts: Prompts, length: int) -> tuple[list[int], list[Tensor], list[Tensor]]:
+    """Returns their rows, and their columns and mask along each padded axis."""
+    samples, order = prompts.samples, prompts.samples.by_size(prompts.samples.alive())
+    rows, columns, masks = [order[0], order[-1]], [], []
+    for number, places in enumerate(prompts.places):
+        lengths, width = [len(places[row]) for row in rows], samples.widths[number]
+        if not prompts.has_an_encoder:
+            lengths = [
+                max(length - STEPS, 1),
+                min(lengths[1], 2) if prompts.is_text() else lengths[1],
+            ]
+            width = max(
+                min(lengths[0] + _MORE, (prompts.position_limit() or 2**62) - STEPS), *lengths
+            )
+        is_left = not prompts.has_an_encoder or any(samples.extents[number].starts)
+        gaps = [int(bool(samples.holed()) and n > 1) if is_left else n for n in lengths]
+        each = [
+            _columns(places[row], n, width, gap)
+            for row, n, gap in zip(rows, lengths, gaps, strict=True)
+        ]
+        columns.append(torch.stack([own for own, _ in each]))
+        masks.append(torch.stack([own for _, own in each]))
+    return rows, columns, masks
+
+
+def _even_witnesses(prompts: Prompts) -> tuple[list[int], list[Tensor], list[Tensor]]:
+    """As `_witnesses`, for two texts of one length without padding."""
+    rows, columns = max(prompts.groups(), key=len)[:2], []
+    for places in prompts.places:
+        first, second = (places[row] for row in rows)
+        is_cut = prompts.is_text() and not prompts.has_an_encoder
+        columns.append(torch.stack([first[:4], second.flip(0)[:4]] if is_cut else [first, second]))
+    return rows, columns, [torch.ones_like(x, dtype=torch.bool) for x in columns]
+
+
+def probe(generate: Callable[..., Any], prompts: Prompts, length: int) -> Verdict:
+    """With a `length` of 0, it asks only whether prompts without padding may share a batch.
+
+    Raises a `ModelError` if the model refuses the probe, which may be this batch's fault.
+    """
+    rows, columns, masks = _witnesses(prompts, length) if length else _even_witnesses(prompts)
+    reach, options = Reach(prompts.model, generate), prompts.for_a_probe(STEPS)
+    with torch.no_grad(), checking(reach, prompts.samples) as check:
+        calls, logits = [prompts.taken(rows, columns, masks)], []
+        for number, row in enumerate(rows):
+            own = [x[number][mask[number]][None] for x, mask in zip(columns, masks, strict=True)]
+            calls.append(prompts.taken([row], own, [torch.ones_like(x) for x in own]))
+        for inputs in calls:
+            logits.append(
+                check.rehearsal.run_model(lambda own: generate(own).logits, inputs | options)
+            )
+            check.rehearsal.reset()
+        pairs = [
+            (found[number : number + 1], wanted)
+            for number, alone in enumerate(logits[1:])
+            for found, wanted in zip(logits[0], alone, strict=True)
+        ]
+        is_enough = check.difference({"a logit": pairs}) is None
+    state = reach.first_state.without(list(check.rehearsal.effects.values()), [])
+    return Verdict(is_enough, length, state)

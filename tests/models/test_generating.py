@@ -1,0 +1,254 @@
+"""`generate` under mask_model, with its options. The oracle is the stock model on each prompt."""
+
+import copy
+import io
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import masked_layers as ml
+from masked_layers._models import generating
+from masked_layers._models.calls.reading import Reader
+
+from ..families import VOCABULARY, tiny
+from .test_hosts import t5
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.every_case]
+
+
+def texts(lengths=(11, 2, 7, 2), most=VOCABULARY):
+    return [torch.randint(3, most, [length]) for length in lengths]
+
+
+def batched(prompts, side="left"):
+    ids, mask = ml.pad_sequences(prompts, padding_side=side)
+    return {"input_ids": ids, "attention_mask": mask.long()}
+
+
+def masked(model):
+    return ml.mask_model(copy.deepcopy(model), "attention_mask")
+
+
+def assert_own_tokens(stock, prompts, model=None, side="left", **options):
+    """Returns the route."""
+    model, given = model or masked(stock), batched(prompts, side)
+    found, width = model.generate(**given, **options), given["input_ids"].shape[1]
+    for rows, x, ids in zip(found.chunk(len(prompts)), prompts, given["input_ids"], strict=True):
+        wanted = stock.generate(input_ids=x[None], **options)[:, len(x) :]
+        assert torch.equal(rows[:, :width], ids.expand(len(rows), -1))
+        assert torch.equal(rows[:, width:][:, : wanted.shape[1]], wanted)
+        assert not rows[:, width + wanted.shape[1] :].any()
+    return ml.explain_masking(model).route
+
+
+@pytest.mark.parametrize(
+    ("options", "route"),
+    [
+        ({"max_new_tokens": 5, "cache_implementation": "static"}, "plain"),
+        ({"max_new_tokens": 5, "num_beams": 3, "num_return_sequences": 2}, "plain"),
+        ({"max_new_tokens": 5, "do_sample": True, "top_k": 1}, "plain"),
+        ({"max_new_tokens": 9, "eos_token_id": [*range(3, 12)]}, "plain"),
+        ({"max_length": 14}, "loop"),
+        ({"max_length": 14, "num_beams": 2, "num_return_sequences": 2}, "loop"),
+        ({"max_new_tokens": 9, "min_length": 8, "eos_token_id": [*range(3, 50)]}, "loop"),
+        ({"max_new_tokens": 6, "no_repeat_ngram_size": 1}, "loop"),
+    ],
+    ids=str,
+)
+def test_options(options, route):
+    assert assert_own_tokens(tiny("gemma2"), texts(), **options) == route
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_repetition_penalty_does_not_count_the_padding(beams):
+    stock, prompts = tiny("llama"), texts()
+    options = {"max_new_tokens": 3, "repetition_penalty": 1.5, "num_beams": beams}
+    options |= {"output_scores": True, "return_dict_in_generate": True}
+    found = (model := masked(stock)).generate(**batched(prompts), **options).scores
+    wanted = [stock.generate(x[None], **options).scores for x in prompts]
+    assert_close(found[1], torch.cat([own[1] for own in wanted]))
+    assert ml.explain_masking(model).route == "plain"
+
+
+@pytest.mark.parametrize("lengths", [[5], [5, 5]])
+def test_a_static_cache_without_padding(lengths):
+    options = {"max_new_tokens": 3, "cache_implementation": "static"}
+    assert assert_own_tokens(tiny("mistral"), texts(lengths), **options) == "plain"
+
+
+@pytest.mark.parametrize(("family", "route"), [("bart", "plain"), ("rwkv", "loop")])
+def test_prompts_of_one_length_run_together_unless_the_model_mixes_them(family, route):
+    assert assert_own_tokens(tiny(family), texts([3, 3, 3]), max_new_tokens=6) == route
+
+
+def test_prompts_that_are_padded_on_the_right():
+    assert assert_own_tokens(tiny("llama"), texts(), side="right", max_new_tokens=3) == "loop"
+
+
+def test_the_mask_that_generate_infers_from_the_padding_token():
+    stock, prompts = tiny("rwkv"), texts()
+    found = masked(stock).generate(batched(prompts)["input_ids"], max_new_tokens=3)
+    assert torch.equal(found[1, -3:], stock.generate(prompts[1][None], max_new_tokens=3)[0, -3:])
+
+
+def test_scores_and_beams_of_groups_are_laid_out_as_the_batchs():
+    stock, given = tiny("llama"), batched(texts())
+    options = {"max_new_tokens": 4, "num_beams": 3, "num_return_sequences": 2}
+    options |= {"output_scores": True, "return_dict_in_generate": True}
+    wanted = stock.generate(**given, **options)
+    found = (model := masked(stock)).generate(**given, **options, min_length=1)
+    assert ml.explain_masking(model).route == "loop"
+    for name in ("sequences", "sequences_scores", "scores", "beam_indices"):
+        assert_close(found[name], wanted[name], atol=1e-4, rtol=1e-4)
+
+
+class Listener:
+    def __init__(self):
+        self.heard = []
+
+    def put(self, tokens):
+        self.heard.append(tokens.tolist())
+
+    def end(self):
+        self.heard.append("end")
+
+
+@pytest.mark.parametrize("options", [{}, {"min_length": 1}])
+def test_a_streamer_hears_the_batch_and_no_probe(options):
+    stock, given, listeners = tiny("llama"), batched(texts()), (Listener(), Listener())
+    for model, streamer in zip((stock, masked(stock)), listeners, strict=True):
+        model.generate(**given, max_new_tokens=3, streamer=streamer, **options)
+    assert listeners[0].heard == listeners[1].heard
+
+
+def test_allowed_tokens_are_asked_for_by_the_row_of_the_batch():
+    found = masked(tiny("rwkv")).generate(
+        **batched(texts()), max_new_tokens=1, prefix_allowed_tokens_fn=lambda row, _: [row + 10]
+    )
+    assert found[:, -1].tolist() == [10, 11, 12, 13]
+
+
+def test_a_callback_that_may_rely_on_the_batch_is_not_given_a_group():
+    model, given = masked(tiny("llama")), batched(texts())
+    stop = transformers.StoppingCriteriaList([lambda ids, _: ids[:, -1] >= 0])
+    assert model.generate(**given, max_new_tokens=5, stopping_criteria=stop).shape[1] == 12
+    with pytest.raises(RuntimeError, match=r"max_length counts the padding.*stopping_criteria"):
+        model.generate(**given, max_length=14, stopping_criteria=stop)
+    assert "max_length" in ml.explain_masking(model).error
+
+
+def test_assisted_generation():
+    stock, (prompt,) = tiny("llama"), texts([6])
+    helper, options = masked(tiny("llama")), {"max_new_tokens": 5}
+    ids = torch.cat([prompt.new_zeros(2), prompt])[None]
+    found = masked(stock).generate(
+        ids, attention_mask=(ids > 0).long(), assistant_model=helper, **options
+    )
+    assert torch.equal(found[:, 2:], stock.generate(prompt[None], **options))
+
+
+def test_a_prefilled_cache_before_padded_prompts():
+    stock, (system,), prompts = tiny("llama"), texts([4]), texts()
+    model, given = masked(stock), batched(prompts)
+    start = system.expand(4, -1)
+    cache = model(start, attention_mask=torch.ones_like(start)).past_key_values
+    found = model.generate(
+        torch.cat([start, given["input_ids"]], 1),
+        attention_mask=torch.cat([torch.ones_like(start), given["attention_mask"]], 1),
+        past_key_values=cache,
+        max_new_tokens=3,
+    )
+    wanted = [stock.generate(torch.cat([system, x])[None], max_new_tokens=3) for x in prompts]
+    assert torch.equal(found[:, -3:], torch.cat([x[:, -3:] for x in wanted]))
+
+
+@pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
+def test_peft_with_virtual_tokens(kind):
+    stock = peft.get_peft_model(tiny("llama"), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    assert_own_tokens(stock.eval(), texts(), max_new_tokens=4)
+
+
+def dynamic(limit):
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+    return tiny("llama", rope_parameters=rope, max_position_embeddings=limit)
+
+
+@pytest.mark.parametrize(("limit", "route"), [(8, "loop"), (14, "loop"), (40, "plain")])
+def test_a_batch_mate_that_passes_the_threshold_of_dynamic_rope(limit, route):
+    stock, prompts = dynamic(limit), texts()
+    options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    wanted = copy.deepcopy(stock).generate(prompts[1][None], **options).logits[-1][0]
+    found = (model := masked(stock)).generate(**batched(prompts), **options).logits[-1][1]
+    assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    assert ml.explain_masking(model).route == route
+
+
+def test_the_probe_follows_texts_that_grow_beyond_it(monkeypatch):
+    monkeypatch.setattr(generating, "_AHEAD", 2)
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 18}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "factor": 4.0}
+    stock, prompts = tiny("llama", rope_parameters=rope), texts((11, 2))
+    model = masked(stock)
+    assert assert_own_tokens(stock, prompts, model, max_new_tokens=4) == "plain"
+    assert assert_own_tokens(stock, prompts, model, max_new_tokens=12) == "loop"
+    assert assert_own_tokens(stock, prompts, model, max_new_tokens=5) == "plain"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("family", "route"), [("qwen3", "plain"), ("bart", "loop")])
+def test_the_probe_is_sharp_in_any_precision(family, route, dtype):
+    model = masked(tiny(family).to(dtype))
+    model.generate(**batched(texts()), max_new_tokens=2)
+    assert ml.explain_masking(model).route == route
+
+
+def test_a_model_is_probed_once_until_it_changes_and_no_step_reads_its_mask(monkeypatch):
+    model, given, reads, stock = masked(tiny("llama")), batched(texts()), [], Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *args: reads.append(1) or stock(*args))
+
+    def seconds():
+        model.generate(**given, max_new_tokens=5)
+        return ml.explain_masking(model).seconds["checks"]
+
+    assert seconds() == seconds()
+    assert len(reads) == 2
+    model.model.layers[0].register_forward_hook(lambda _, __, y: y + y.mean(1, True))
+    seconds()
+    assert ml.explain_masking(model).calls == {"plain": 2, "loop": 1}
+
+
+@pytest.mark.parametrize("options", [{}, {"encoder_no_repeat_ngram_size": 1}])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_encoder_and_a_decoder(side, options):
+    stock, prompts = t5().eval(), texts(most=15)
+    options = options | {"max_new_tokens": 4, "min_new_tokens": 4}
+    found = masked(stock).generate(**batched(prompts, side), **options)
+    assert torch.equal(found, torch.cat([stock.generate(x[None], **options) for x in prompts]))
+
+
+def test_generate_survives_a_pickle_and_comes_off():
+    stock, prompts = tiny("rwkv"), texts()
+    model = masked(stock)
+    del model.generate  # as in the pickles of earlier releases
+    model = pickle.load(io.BytesIO(pickle.dumps(pickle.loads(pickle.dumps(model)))))
+    assert assert_own_tokens(stock, prompts, model, max_new_tokens=2) == "loop"
+    assert "generate" not in vars(ml.unmask_model(model))
+
+
+def test_explain_masking_accounts_for_a_job():
+    model, given = masked(tiny("llama")), batched(texts())
+    for is_training in (True, False, True, False):
+        model.train(is_training)(**given)
+    model(given["input_ids"][:1], attention_mask=given["attention_mask"][:1])
+    with pytest.raises(IndexError):
+        model(**given | {"input_ids": given["input_ids"] + 99})
+    found = ml.explain_masking(model)
+    assert found.calls == {"graph": 4, "plain": 1, "raised": 1}
+    assert found.captures == {"the first call": 1, "a new form of call": 1}
+    assert min(found.seconds["captures"], found.seconds["checks"]) > 0
+    assert (found.route, found.error[:10]) == (None, "IndexError")
+    assert "calls: 4 graph, 1 plain, 1 raised" in repr(found)
