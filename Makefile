@@ -14,8 +14,8 @@ STRICT = -std=c++17 -Wall -Wextra -Werror -DML_MODULE_INIT=PyInit_checked $(HEAD
 TARGETS := $(if $(filter x86_64,$(shell uname -m)),-march=skylake-avx512 -march=haswell) -O0
 ON_KERNELS := $(patsubst %,tests/kernels/test_%.py,kernels memory_safety random_tensors same_bits)
 
-.PHONY: demo test test-full test-triton test-aarch64 gpu-check test-hub test-published sanitize wheel bench
-.PHONY: lint lint-python lint-native
+.PHONY: demo test test-full test-triton test-aarch64 gpu-check test-hub test-families test-published
+.PHONY: sanitize wheel bench lint lint-python lint-native
 
 demo: .venv/examples.installed .venv/kernels.built
 	$(RUN) examples.$(EXAMPLE) $(if $(filter finetune ship,$(EXAMPLE)),,--config $(CONFIG)) $(ARGS)
@@ -45,6 +45,9 @@ gpu-check:
 
 test-hub: .venv/dev.installed .venv/kernels.built
 	$(RUN) pytest -q -m hub tests/models/test_hub.py
+
+test-families: .venv/dev.installed .venv/kernels.built
+	$(PYTEST) -m families tests/models/test_families.py $(ARGS)
 
 test-published: .venv/published.installed .venv/kernels.built
 	$(RUN) pytest -q -m published tests/models/test_published.py

@@ -1,0 +1,73 @@
+"""Generating and training with causal families of transformers. The oracle is each text alone."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import masked_layers as ml
+
+from ..families import FAMILIES, VOCABULARY, tiny
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.every_case]
+# Dense, with sliding windows, with experts, hybrid, recurrent, and wrong in a stock batch.
+USUAL = {"llama", "gemma2", "mixtral", "lfm2", "jamba", "mamba", "rwkv", "bart", "xlnet"}
+each_family = pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=pytest.mark.families, id=f"{name}-all") for name in FAMILIES]
+    + sorted(USUAL),
+)
+
+
+def texts(*lengths):
+    return [torch.randint(3, VOCABULARY, [length]) for length in lengths]
+
+
+def oracle(run):
+    try:
+        return run()
+    except Exception as error:
+        pytest.skip(f"the stock model fails on one text: {error!r:.100}")
+
+
+@each_family
+def test_each_prompt_gets_its_own_logits(family, record_property):
+    model, prompts = tiny(family), texts(11, 2, 7, 2)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    wanted = oracle(lambda: [model.generate(x[None], do_sample=False, **options) for x in prompts])
+    ids, mask = ml.pad_sequences(prompts, padding_side="left")
+    ml.mask_model(model, "attention_mask")
+    found = model.generate(ids, attention_mask=mask.long(), do_sample=False, **options)
+    record_property("route", ml.explain_masking(model).route)
+    logits = torch.cat([torch.stack(own.logits, 1) for own in wanted])
+    assert_close(torch.stack(found.logits, 1), logits, rtol=1e-3, atol=1e-3)
+    assert torch.equal(found.sequences[:, 11:], torch.cat([x.sequences[:, -4:] for x in wanted]))
+
+
+@each_family
+def test_a_training_step_gets_the_gradients_of_its_texts(family, record_property):
+    model, samples = tiny(family).train(), texts(11, 3, 7)
+    weights = [x for x in model.parameters() if x.requires_grad]
+
+    def slopes(loss):
+        return torch.cat(
+            [x.flatten() for x in torch.autograd.grad(loss, weights, materialize_grads=True)]
+        )
+
+    def by_text():
+        results = [model(input_ids=x[None], labels=x[None]) for x in samples]
+        # Some families score each token against its own label, and not the next.
+        first = torch.nn.functional.cross_entropy(results[0].logits[0], samples[0])
+        is_shifted = not (torch.isclose(first, results[0].loss) or family == "prophetnet")
+        counts = [len(x) - is_shifted for x in samples]
+        loss = sum(own.loss * n for own, n in zip(results, counts, strict=True)) / sum(counts)
+        return [own.logits[0] for own in results], loss, slopes(loss)
+
+    logits, loss, wanted = oracle(by_text)
+    ml.mask_model(model, "attention_mask")
+    for side in ("right", "left"):
+        ids, mask = ml.pad_sequences(samples, padding_side=side)
+        found = model(input_ids=ids, attention_mask=mask.long(), labels=ids.where(mask, -100))
+        assert_close(found.logits[mask], torch.cat(logits), rtol=1e-3, atol=1e-3)
+        assert_close(found.loss, loss, rtol=1e-4, atol=1e-4)
+        assert (slopes(found.loss) - wanted).norm() < 1e-3 * wanted.norm()
+    record_property("route", ml.explain_masking(model).route)
