@@ -73,7 +73,7 @@ def audit_padding(
     if tolerance is not None:
         check_non_negative("tolerance", tolerance)
     fixed = [fixed] if isinstance(fixed, str) else fixed
-    check_choice("mask_means", mask_means, get_args(MaskMeans))
+    check_choice("mask_means", mask_means, [n for n in get_args(MaskMeans) if n != "documents"])
     if isinstance(segments, str):
         fixed = [*fixed, segments]
     ids = _segment_ids(segments, inputs)

@@ -49,7 +49,10 @@ def as_bool(mask: Tensor, name: str = "mask") -> Tensor:
         elif mask.is_floating_point():
             fix = f"To weigh entries, pass `{name} > 0` and give the values as weights=."
         else:
-            fix = f"For ids, pass a comparison such as `{name} != 0`; for counts, use weights=."
+            fix = (
+                'For the numbers of packed documents, use mask_means="documents" with a model, '
+                f"and segments= elsewhere. For token ids, pass `{name} != pad_id`."
+            )
         raise ValueError(f"{name} must be bool or hold only 0 and 1, got {found:g}. {fix}")
     return included
 

@@ -77,16 +77,22 @@ def _with_gradients(
 class _InChunks(torch.autograd.Function):
     """With `shares`, forward takes the gradients and backward scales them: three matrix products.
 
-    Otherwise backward projects each chunk again, which makes four.
+    So it does if only the rows need one. Otherwise backward projects each chunk again: four.
     """
 
     @staticmethod
     def forward(ctx: Any, score: Score, labels: Tensor, shares: Any, *inputs: Any) -> Tensor:
         ctx.score, ctx.shares, ctx.grads, (rows, weight, bias) = score, shares, None, inputs
         ctx.save_for_backward(labels, *inputs)
-        if shares is not None and any(needs := ctx.needs_input_grad[3:]):
+        needs = ctx.needs_input_grad[3:]
+        if shares is not None and any(needs):
             with without_autocast(rows):
                 losses, ctx.grads = _with_gradients(score, labels, shares, inputs, needs)
+            return losses
+        if needs == (True, False, False) and rows.dtype != torch.float16:
+            with without_autocast(rows):  # a row's gradient is a multiple of its own loss's
+                ones = torch.ones(len(rows), dtype=work_dtype(rows), device=rows.device)
+                losses, ctx.grads = _with_gradients(score, labels, ones, inputs, needs)
             return losses
         size = rows_in_a_chunk(len(weight))
         chunks = zip(rows.split(size), labels.split(size), strict=True)
@@ -107,6 +113,8 @@ class _InChunks(torch.autograd.Function):
                 return None, None, None, *[next(found) if need else None for need in needs]
             if grads is None:
                 grads = _with_gradients(ctx.score, labels, grad, inputs, needs)[1]
+            elif ctx.shares is None:
+                grads = [grads[0].mul_(grad[:, None]), None, None]
             else:  # the largest share is 1
                 scale = grad.index_select(0, ctx.shares.argmax()[None])[0]
                 grads = [own if own is None else own.mul_(scale) for own in grads]

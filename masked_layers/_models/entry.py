@@ -10,8 +10,9 @@ from torch import nn
 from .._core import hooks
 from . import routes
 from .caches import Caches
-from .calls import empty, holes
+from .calls import columns, empty, holes
 from .calls.declaration import Declaration, MaskMeans, call_with
+from .calls.loss_only import with_losses_only
 from .calls.reading import Reader, UnclearError
 from .calls.samples import Samples
 from .loop.refusal import LoopError
@@ -48,8 +49,11 @@ class Entry:
         alone: Collection[nn.Module] = (),
     ) -> None:
         """`alone` are the modules that run on one sample at a time, which may include `model`."""
+        self.reader, self._stock = Reader(forward, masks, means), forward
+        if settings.loss_only:
+            forward = functools.partial(with_losses_only, model, forward)
         self._model, self._forward, self._settings, self._alone = model, forward, settings, alone
-        self.reader, self._loop = Reader(forward, masks, means), Loop(model, forward, alone)
+        self._loop = Loop(model, forward, alone)
         self._inputs = InputChecks(forward, self._reach, isinstance(masks, str))
         self._caches = Caches(model, forward, self._reach, self.reader)
         self._is_set_up = False
@@ -67,15 +71,22 @@ class Entry:
 
     def without_masking(self, given: Mapping[str, Any], positional: int) -> Any:
         values = {name: value for name, value in given.items() if name not in self.reader.left_out}
-        return call_with(self._forward, values, positional)
+        has_a_mask = self._settings.loss_only and self.reader.mask_in(given) is not None
+        return call_with(self._forward if has_a_mask else self._stock, values, positional)
 
     def run(self, given: Mapping[str, Any], positional: int, is_compiled: bool = False) -> Any:
         as_it_is = functools.partial(self.without_masking, given, positional)
         try:
             if (samples := self.reader.read(given, positional)) is None:
                 self._report(Choice("plain", self._caches.why_uncovered(given)))
-            elif (result := self._run_samples(samples, is_compiled)) is not None:
-                return result[0]
+            elif (
+                result := self._run_samples(samples, is_compiled and not samples.terms.documents)
+            ) is not None:
+                return (
+                    columns.of_packed_rows(result[0], given)
+                    if samples.terms.documents
+                    else result[0]
+                )
         except UnclearError as error:
             self._settings.is_ambiguous = True
             self._go_on_unsure(f"mask_model cannot vouch for the inputs: {error}")
@@ -92,8 +103,13 @@ class Entry:
     def _run_samples(self, samples: Samples, is_compiled: bool) -> tuple[Any] | None:
         """Returns None if the model is to run as it is."""
         syncs_norms = ranks.is_distributed() and self._check_ranks()
-        choice = routes.without_a_graph(samples, self._model in self._alone, syncs_norms)
+        has_more_to_do = syncs_norms or (self._settings.loss_only and self._model.training)
+        choice = routes.without_a_graph(samples, self._model in self._alone, has_more_to_do)
         if choice is not None and choice.route == "plain":
+            if samples.terms.documents:
+                raise UnsureError(
+                    f"mask_model cannot keep packed documents apart, since {choice.reason}."
+                )
             self._caches.check_a_plain_call(samples)
             self._report(choice)
             return None

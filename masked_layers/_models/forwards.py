@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from .._core import runtime
 from .calls.alone import running_alone
 from .calls.containers import opened
+from .calls.conventions import MASK, OF_PACKED_ROWS, POSITIONS
 from .calls.declaration import Declaration, MaskMeans
-from .calls.prompts import MASK, is_generative
+from .calls.packed_rows import mask_for_documents
+from .calls.prompts import is_generative
 from .calls.reading import Reader
 from .calls.trees import tensors_in
 from .entry import Compilable, Entry
@@ -110,6 +112,9 @@ class MaskedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             may_have_a_mask = len(args) > 1 or any(n in kwargs or "." in n for n in self.names)
+            may_have_a_mask |= MASK in self.names and any(
+                n in kwargs for n in (POSITIONS, *OF_PACKED_ROWS)
+            )
             if self.is_inner or not may_have_a_mask:
                 return self.stock()(*args, **kwargs)
             if torch.compiler.is_dynamo_compiling():
@@ -129,6 +134,10 @@ class MaskedForward:
             return Compilable(run) if is_compiled else run()
         given = arguments.bind(args, kwargs)
         positional = sum(name not in arguments.added for name in list(given)[: len(args)])
+        may_be_packed = entry.reader.knows_packed_rows and given.get(MASK) is None
+        may_be_packed = may_be_packed and runtime.is_eager() and not is_rehearsing()
+        if may_be_packed and (mask := mask_for_documents(given, MASK)) is not None:
+            given[MASK] = mask
         values = opened(given, self.names)
         found = [values[name] for name in self.names if values.get(name) is not None]
         if self.is_inner and not (found and self._is_a_padding_mask(found[0], given)):

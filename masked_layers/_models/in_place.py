@@ -29,6 +29,7 @@ def mask_model(
     alone: Alone = (),
     if_unsure: IfUnsure = "raise",
     skip_padding: bool = True,
+    loss_only: bool = False,
 ) -> Model:
     """Make a model give each sample of a padded batch what it would give it alone, in place.
 
@@ -44,15 +45,19 @@ def mask_model(
             `{"mask": {"x": 1}}`. With one name only, the padded axes are those of the mask's
             lengths. A mask that `forward` does not take is added as a keyword.
         mask_means: How the masks read: "included" (true includes), "padding" (true excludes, as in
-            torch's `key_padding_mask`), "lengths" (integers `[N]`), or "fractions" (`[N]`, as
-            shares of the padded width).
+            torch's `key_padding_mask`), "lengths" (integers `[N]`), "fractions" (`[N]`, as
+            shares of the padded width), or "documents" (0 is padding, and each run of another
+            number is a sample).
         alone: Submodules to run on each sample with its padding cut off, by name or class. True is
             the whole model. A loss that they return is the mean of the samples' own, and a batch
             norm within them takes each sample as a batch of its own.
         if_unsure: What a call does that no route is right for: "raise" a `RuntimeError`, or return
             the model's own result, with one warning ("warn") or with none ("ignore").
         skip_padding: Whether a graph may pack the included rows, which leaves the padding out of
-            the arithmetic.
+            the arithmetic. So it does with rows that no result reads, and with those of a prefix
+            that samples share.
+        loss_only: Whether a masked call in training mode that returns a loss gives None in place
+            of each output that is no scalar. The positions without a label then skip the head.
 
     Returns:
         The same model.
@@ -76,6 +81,7 @@ def mask_model(
     check_choice("mask_means", mask_means, get_args(MaskMeans))
     check_choice("if_unsure", if_unsure, get_args(IfUnsure))
     check_flag("skip_padding", skip_padding)
+    check_flag("loss_only", loss_only)
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or hasattr(
         model, "_orig_mod"
     ):
@@ -108,7 +114,7 @@ def mask_model(
         )
     _take_off(model, with_others=False)
     forward.mask_means, forward.is_alone = mask_means, model in chosen
-    forward.settings = Settings(if_unsure, skip_padding)
+    forward.settings = Settings(if_unsure, skip_padding, loss_only)
     for module in dict.fromkeys(chosen):
         if module is not model:
             module.forward = AloneForward(module)
@@ -170,6 +176,10 @@ def _masked_forwards(model: Any) -> list[MaskedForward]:
     own = [inspect.unwrap(vars(module).get("forward")) for module in model.modules()]  # type: ignore[arg-type]
     unbound = [inspect.unwrap(getattr(forward, "__func__", forward)) for forward in own]
     return [forward for forward in unbound if isinstance(forward, MaskedForward)]
+
+
+def gives_losses_only(model: nn.Module) -> bool:
+    return any(forward.settings.loss_only for forward in _masked_forwards(model))
 
 
 def unmask_model(model: Model) -> Model:

@@ -17,11 +17,14 @@ class Choice(NamedTuple):
     plan: "Plan | None" = None
 
 
-def without_a_graph(samples: Samples, is_alone: bool, syncs_norms: bool) -> Choice | None:
-    """Returns the route if the call itself decides it. Otherwise a graph is to be sought."""
+def without_a_graph(samples: Samples, is_alone: bool, has_more_to_do: bool) -> Choice | None:
+    """Returns the route if the call itself decides it. Otherwise a graph is to be sought.
+
+    `has_more_to_do` says that even one sample without padding gains from one, or needs one.
+    """
     if not samples.count or 0 in samples.widths:
         return Choice("plain", "the batch is empty")
-    if samples.count == 1 and samples.is_full() and not syncs_norms:
+    if samples.count == 1 and samples.is_full() and not has_more_to_do:
         return Choice("plain", "it is one sample without padding")
     if is_alone:
         return Choice("loop", "alone=True asks for it")

@@ -34,6 +34,7 @@ class Settings:
 
     if_unsure: IfUnsure = "raise"
     skip_padding: bool = True
+    loss_only: bool = False
     has_seen_a_mask: bool = False
     warned: set[object] = field(default_factory=set)  # the places, over all forward passes
     was_unsure: bool = False  # in any call so far, for the audit
@@ -41,7 +42,7 @@ class Settings:
     ledger: Ledger = field(default_factory=Ledger)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"if_unsure": self.if_unsure, "skip_padding": self.skip_padding}
+        return {name: vars(self)[name] for name in ("if_unsure", "skip_padding", "loss_only")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Each release has stored other fields."""

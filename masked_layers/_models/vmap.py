@@ -13,7 +13,8 @@ from .._core.checks import check_flag
 from .calls import holes
 from .calls.containers import closed, opened
 from .calls.declaration import Arguments, MaskMeans, Masks, names_in, parse
-from .calls.samples import Samples, Terms
+from .calls.documents import numbers_in
+from .calls.samples import Samples, Terms, of_documents
 from .explanation import Ledger, Route
 from .trust import ranks
 from .trust.norms import has_batch_statistics
@@ -43,7 +44,8 @@ def masked_vmap(
             axes, as in `{"mask": {"x": 1}}`. Other tensors are cut along their first axis, or
             shared if that has size 1. A mask that `model` does not take is added as a keyword.
         mask_means: How the masks read: "included" (true includes), "padding" (true excludes),
-            "lengths" (integers `[N]`), or "fractions" (`[N]`, as shares of the padded width).
+            "lengths" (integers `[N]`), "fractions" (`[N]`, as shares of the padded width), or
+            "documents" (0 is padding, and each run of another number is a sample).
         fullgraph: Whether a model that cannot be captured is an error. Otherwise it runs in the
             loop, with one warning that gives the cause.
 
@@ -127,7 +129,16 @@ class MaskedVmap(nn.Module):
                 "use the module that its method capture returns for a real batch."
             )
         _check_names(given, self.masks)
-        samples = Samples(given, Terms(self.masks, self.mask_means, len(args), arguments.added))
+        terms, name = (
+            Terms(self.masks, self.mask_means, len(args), arguments.added),
+            next(iter(self.masks)),
+        )
+        if self.mask_means != "documents" or given.get(name) is None:
+            samples = Samples(given, terms)
+        elif is_for_capture:
+            raise ValueError('capture does not take mask_means="documents". Pad the documents.')
+        else:
+            samples = of_documents(given, terms, numbers_in(name, given[name]))
         _check_objects(samples)
         holes.check_holes(samples, may_pass=not is_for_capture)
         return samples
@@ -136,7 +147,7 @@ class MaskedVmap(nn.Module):
         with self._parts().ledger.call():
             samples = self._samples(args, kwargs)
             if not samples.holed():
-                return self._prepare_route(samples, is_compiled)
+                return self._prepare_route(samples, is_compiled and not samples.terms.documents)
             run = self._prepare_route(holes.with_masks_as_inputs(samples), is_compiled)
         return lambda: _without_holes(samples, *run())
 
@@ -153,7 +164,8 @@ class MaskedVmap(nn.Module):
             self._allow(plan, samples)
         route: Route = "graph" if plan.refusal is None else "loop"
         parts.ledger.report(route, plan.refusal, samples, plan, parts.graphs.records)
-        return prepare_with_masks(parts.model, samples, plan, is_compiled)
+        run = prepare_with_masks(parts.model, samples, plan, is_compiled)
+        return runtime.uncompiled(run) if samples.terms.documents else run
 
     def _allow(self, plan: "Plan", samples: Samples) -> None:
         """For anything but one steady graph."""

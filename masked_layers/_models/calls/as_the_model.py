@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .extents import Extent
 from .moves import placed, resized
+from .samples import Samples
 
 
 def with_rank(shape: Sequence[int], like: Sequence[int]) -> list[int]:
@@ -52,7 +53,7 @@ def batch_axis(shape: Sequence[int], twice: Sequence[int] | None) -> int | None:
     return next(iter(grown or [axis for axis, size in enumerate(shape) if size == 1]), None)
 
 
-def join_at(
+def _join_at(
     parts: Mapping[int, Tensor], count: int, axis: int | None, widths: Sequence[int]
 ) -> Joined:
     """Without an `axis` for the samples, a first one is added. `widths` may be unknown."""
@@ -79,7 +80,7 @@ def extent_like(
     return Extent(tuple(each), width, tuple(starts) if any(starts) else ())
 
 
-def as_given(
+def _as_given(
     y: Tensor, batch: int, lengths: Mapping[int, Sequence[int]], extents: Sequence[Extent]
 ) -> Tensor:
     """Moves each sample to the side that the caller has padded it on."""
@@ -89,3 +90,16 @@ def as_given(
     for number, (axis, each) in enumerate(lengths.items()):
         y = placed(y, axis + 1, extent_like(each, y.shape[axis + 1], number, extents))
     return y.movedim(0, batch).flatten(batch, batch + 1)
+
+
+def as_the_batch(
+    samples: Samples, parts: Mapping[int, Tensor], axis: int | None, widths: Sequence[int] | None
+) -> Tensor:
+    """Joins each row's output along `axis`. `widths` is its shape at the padded width, if known."""
+    if (documents := samples.terms.documents) is not None:
+        like = max(parts.values(), key=lambda part: part.ndim).shape
+        each = [parts[row].reshape(with_rank(parts[row].shape, like)) for row in sorted(parts)]
+        if (along := documents.axis_of([x.shape for x in each], widths)) is not None:
+            y = documents.laid_out(torch.cat(each, along), along)
+            return y if axis is None else y.movedim(0, axis).flatten(axis, axis + 1)
+    return _as_given(*_join_at(parts, samples.count, axis, widths or ()), samples.extents)

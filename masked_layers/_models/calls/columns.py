@@ -1,5 +1,8 @@
 """`logits_to_keep`, which counts the padded batch's columns, as each sample's own positions."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,7 @@ from ..._core.transfers import send
 from .conventions import LAST_COLUMNS
 from .declaration import FIRST_ROW
 from .samples import Samples
+from .trees import mapped
 
 
 def with_own_columns(samples: Samples, kept: int | Tensor) -> Samples:
@@ -34,3 +38,14 @@ def with_own_columns(samples: Samples, kept: int | Tensor) -> Samples:
         )
         columns = (columns + (columns < 0) * extent.width - starts).clamp_min(0).minimum(lasts)
     return Samples({**given, LAST_COLUMNS: 0, FIRST_ROW + LAST_COLUMNS: columns}, samples.terms)
+
+
+def of_packed_rows(result: Any, given: Mapping[str, Any]) -> Any:
+    """Documents get all their logits, so the columns that were asked for are picked afterwards."""
+    kept = given.get(LAST_COLUMNS)
+    if not (isinstance(kept, Tensor) or kept):
+        return result
+    if not isinstance(result, Mapping) or result.get("logits") is None:
+        raise ValueError(f"With packed documents, {LAST_COLUMNS} needs logits returned by name.")
+    columns = kept if isinstance(kept, Tensor) else slice(-kept, None)
+    return mapped(lambda y: y[:, columns] if y is result["logits"] else y, result)

@@ -13,12 +13,15 @@ from .declaration import Declaration
 from .samples import Samples
 from .trees import tensors_in
 
-POSITIONS = "position_ids"
+MASK, POSITIONS = "attention_mask", "position_ids"
+BORDERS, DOCUMENT_NUMBERS = "cu_seq_lens_q", "seq_idx"
+# What describes a packed row, and so means nothing to one of its documents.
+OF_PACKED_ROWS = (BORDERS, DOCUMENT_NUMBERS, "cu_seq_lens_k", "max_length_q", "max_length_k")
 LABELS, IGNORED = ("labels", "shift_labels"), -100
 LAST_COLUMNS = "logits_to_keep"
 # The inputs that go with each mask, and their padded axis.
 COVERED = {
-    "attention_mask": {
+    MASK: {
         "input_ids": 1,
         "inputs_embeds": 1,
         "token_type_ids": 1,

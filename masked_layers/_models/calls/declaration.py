@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from ..._core.checks import check_choice
 from .containers import closed
 
-MaskMeans = Literal["included", "padding", "lengths", "fractions"]
+MaskMeans = Literal["included", "padding", "lengths", "fractions", "documents"]
 Masks = Mapping[str, Mapping[str, int | Sequence[int]]]
 Declaration = dict[str, dict[str, tuple[int, ...]]]
 
@@ -24,6 +24,8 @@ def parse(masks: Masks, means: MaskMeans, forward: Callable[..., Any] | None) ->
             f"masks must map each mask's name to the inputs that it covers, {_FORM}, got "
             f"{type(masks).__name__} {masks!r:.40}. The mask itself goes to the call."
         )
+    if means == "documents" and len(masks) > 1:
+        raise ValueError(f'mask_means="documents" takes one mask, got {list(masks)}.')
     declared: Declaration = {}
     for mask, covered in masks.items():
         if not (is_name(mask) and isinstance(covered, Mapping) and covered):

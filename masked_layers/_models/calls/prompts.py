@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ..._core.transfers import send
 from .containers import closed
-from .conventions import is_a_cache
+from .conventions import MASK, is_a_cache
 from .extents import included
 from .reading import Reader
 from .samples import Samples
 
-MASK = "attention_mask"
 FIRST_ARGUMENTS = ("inputs", "generation_config")
 CALLBACKS = ("logits_processor", "stopping_criteria")
 # What generate takes for itself, beside the options of its configuration.

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from . import conventions
+from . import conventions, packed_rows
 from .columns import with_own_columns
 from .containers import opened
 from .declaration import Arguments, Declaration, MaskMeans, names_in, spelled
+from .documents import numbers_in
 from .extents import included, is_numbers
 from .one_name import BATCH_AXES, OneName
-from .samples import Samples, Terms
+from .samples import Samples, Terms, of_documents
 from .trees import holders_in
 
 _MOST_REMEMBERED = 4096
@@ -39,8 +40,11 @@ class Reader:
     def __init__(
         self, forward: Callable[..., Any], masks: Declaration | str, means: MaskMeans
     ) -> None:
+        self._takes_numbers = means == "documents"
+        means = "included" if self._takes_numbers else means
         self.masks, self.means = masks, means
         self.names = (masks,) if isinstance(masks, str) else tuple(masks)
+        self.knows_packed_rows = self.names[0] == conventions.MASK and means == "included"
         self.arguments = Arguments(forward, self.names)
         self._one_name = OneName(self.names[0], means, self.arguments.named)
         # Under one name, the mask may be meant for what a forward passes its **kwargs on to.
@@ -55,26 +59,41 @@ class Reader:
 
     def includes_all(self, mask: Any) -> bool:
         """The host reads the mask, so a bad value in it is an error and no device's assertion."""
+        if self._takes_numbers:
+            numbers = numbers_in(self.names[0], mask)
+            return bool(((numbers == numbers[:, :1]) & (numbers > 0)).all())
         is_positions = isinstance(mask, Tensor) and not is_numbers(self.means)
         return is_positions and bool(included(self.names[0], mask.cpu(), self.means).all())
 
-    def _declaration(self, given: Mapping[str, Any]) -> Declaration:
+    def _declaration(self, given: Mapping[str, Any], has_documents: bool) -> Declaration:
         if not isinstance(self.masks, str):
             values = opened(given, [*names_in(self.masks), *conventions.dotted_names(given)])
             return conventions.completed(self.masks, values, self.arguments.named)
         ordered = {name: given[name] for name in self.arguments.positional if name in given}
         reading = self._one_name.read(ordered | dict(given), mask := self.mask_in(given))
-        if reading.doubt is not None and not self.includes_all(mask):
+        if reading.doubt is not None and (has_documents or not self.includes_all(mask)):
             raise say_what_is_padded(reading.doubt, reading.declared)
         return reading.declared
+
+    def _documents_in(self, given: Mapping[str, Any]) -> Tensor | None:
+        if self._takes_numbers:
+            return numbers_in(self.names[0], self.mask_in(given))
+        return packed_rows.documents_in(given, self.names[0]) if self.knows_packed_rows else None
 
     def read(self, given: Mapping[str, Any], positional: int) -> Samples | None:
         """Returns None if the masks cover nothing in this call."""
         if conventions.has_a_filled_cache(given):
             return None
-        if isinstance(columns := given.get(conventions.LAST_COLUMNS), Tensor):
+        columns, numbers = given.get(conventions.LAST_COLUMNS), self._documents_in(given)
+        if numbers is not None and self.knows_packed_rows:
+            given = {
+                name: None if name in conventions.OF_PACKED_ROWS else value
+                for name, value in given.items()
+                if name not in conventions.OF_PACKED_ROWS or name in self.arguments.named
+            }
+        if isinstance(columns, Tensor) or (columns and numbers is not None):
             given = {**given, conventions.LAST_COLUMNS: 0}
-        declared = self._declaration(given)
+        declared = self._declaration(given, numbers is not None)
         values = opened(given, names_in(declared))
         if not any(
             values.get(mask) is not None and values.get(name) is not None
@@ -84,7 +103,10 @@ class Reader:
             return None
         axes = BATCH_AXES if isinstance(self.masks, str) else (0,)
         try:
-            samples = Samples(values, Terms(declared, self.means, positional, self.left_out, axes))
+            terms = Terms(declared, self.means, positional, self.left_out, axes)
+            samples = (
+                Samples(values, terms) if numbers is None else of_documents(values, terms, numbers)
+            )
         except ValueError:
             if holders_in([*given.values()]):  # the mask covers what the cache holds as well
                 return None
@@ -92,6 +114,7 @@ class Reader:
         self._check_who_shares(samples)
         samples = conventions.with_own_positions(samples)
         is_cut = isinstance(columns, Tensor) or (type(columns) is int and columns > 0)
+        is_cut &= numbers is None
         return with_own_columns(samples, columns) if is_cut else samples  # type: ignore[arg-type]
 
     def _check_who_shares(self, samples: Samples) -> None:

@@ -13,6 +13,7 @@ from ..._core.runtime import pytree
 from ..._core.transfers import send
 from .containers import Shell
 from .declaration import Declaration, MaskMeans
+from .documents import Documents
 from .inputs import Padding, Role, including_everything
 from .moves import resized, shifted
 from .trees import mapped, tensors_in
@@ -44,6 +45,7 @@ class Terms(NamedTuple):
     # With None, they must lie along its first axis that is not padded.
     batch_axes: tuple[int, ...] | None = None
     has_lists: bool = True  # whether a list of the batch's size then has an item for each sample
+    documents: Documents | None = None  # if the caller has packed the samples, and wants them so
 
 
 class Argument(NamedTuple):
@@ -183,7 +185,7 @@ class Samples:
         """The longest first, and last those with an empty input."""
         return sorted(rows, key=lambda row: (0 in self.lengths[row], -sum(self.lengths[row])))
 
-    def _own_part(self, x: Tensor, role: Role, row: int, is_cropped: bool = True) -> Tensor:
+    def own_part(self, x: Tensor, role: Role, row: int, is_cropped: bool = True) -> Tensor:
         if not self.count:  # any sample will do, for the shapes of the outputs
             sizes = {role.batch: 1} | dict.fromkeys(dict(role.padded), 0)
             return x.new_zeros([sizes.get(axis, size) for axis, size in enumerate(x.shape)])
@@ -198,7 +200,7 @@ class Samples:
         """Returns copies of one sample's tensors. To other `lengths`, its last position repeats."""
         parts = []
         for x, role in zip(self.tensors, self.roles, strict=True):
-            x = self._own_part(x, role, row)
+            x = self.own_part(x, role, row)
             for axis, number in role.padded if lengths is not None else ():
                 if not x.shape[axis]:
                     x = x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])
@@ -279,9 +281,22 @@ class Samples:
             return self
         return self.with_values(self.filled([x.detach() for x in self.tensors], self.given))
 
-    def with_values(self, values: Mapping[str, Any]) -> "Samples":
+    def with_values(self, values: Mapping[str, Any], are_others: bool = False) -> "Samples":
+        """With `are_others`, these are not the caller's samples any more."""
         given = {name: values.get(name, own) for name, own in self.given.items()}
-        return Samples(given, self.terms, self)
+        return Samples(
+            given, self.terms._replace(documents=None) if are_others else self.terms, self
+        )
+
+
+def of_documents(given: Mapping[str, Any], terms: Terms, numbers: Tensor) -> Samples:
+    """Returns the documents that have these numbers as samples."""
+    terms = terms._replace(means="included")
+    if not numbers.any():
+        return Samples(given, terms)
+    documents = Documents(numbers)
+    batch = documents.as_a_batch(given, terms.masks, terms.batch_axes)
+    return Samples(batch, terms._replace(documents=documents))
 
 
 def _batch_axis(x: Tensor, padded: Sequence[int]) -> int | None:

@@ -107,6 +107,15 @@ def _join_one(
         max([shape[axis] for shape in own.values()], default=0 if is_ragged[axis] else sizes[0])
         for axis, sizes in enumerate(columns)
     ]
+    varying = [axis for axis, is_so in enumerate(is_ragged) if is_so]
+    if (
+        (documents := samples.terms.documents)
+        and len(varying) == 1
+        and columns[varying[0]] in lengths
+    ):
+        whole = torch.cat([parts[row].reshape(own[row]) for row in sorted(parts)], varying[0])
+        y = documents.laid_out(whole, varying[0])
+        return y, documents.mask_of(y, varying[0] + 1)
     parts = {row: x.reshape(1, *own[row]) for row, x in parts.items()}
     y = as_the_model.join(parts, samples.count, 0, [1, *widths], like).tensor
     mask = torch.zeros(samples.count, *[1] * len(widths), dtype=torch.bool, device="cpu")

@@ -17,6 +17,8 @@ from .kept import Kept, left_before
 from .lowering import Lowering, Variant
 from .meeting.tail import Meeting
 from .packing import varlen
+from .packing.choices import RowChoices
+from .packing.choosing import ChoosingLowering
 from .packing.estimate import Estimate
 from .packing.lowering import PackedLowering
 from .packing.packings import for_a_compiler
@@ -33,6 +35,7 @@ class Ran(NamedTuple):
     outputs: list[Tensor]
     masks: list[Tensor]
     numbers: list[Tensor]  # that were read, each `[N]`
+    has_rows: bool = False  # whether the outputs by position hold the samples end to end
 
     def sizes(self, each: Sequence[Lengths]) -> Sequence[Lengths]:
         """Each sample's lengths, and then its numbers."""
@@ -42,6 +45,7 @@ class Ran(NamedTuple):
 
 
 _MOST_REMEMBERED = 4096
+_MOST_PADDED = 3  # positions for each token of packed documents, so that memory follows the tokens
 
 
 class Graph:
@@ -73,6 +77,8 @@ class Graph:
         self._packed_sizes: dict[Variant, Collection[tuple[Expr, ...]]] = {}
         self.program = functools.cache(self._program)
         self.pinned = self._pinned()
+        axes = enumerate(map(trace.axis_of_positions, trace.outputs))
+        self.by_position = {number: axis for number, axis in axes if axis is not None}
         # For each output, its padded axes and the extent whose length each has, if it has one.
         self.axes = [
             [
@@ -83,17 +89,36 @@ class Graph:
         ]
 
     @functools.cached_property
+    def _choices(self) -> RowChoices:
+        return RowChoices(self.trace)
+
+    @functools.cached_property
     def _estimate(self) -> Estimate:
-        return Estimate(self.trace)
+        return Estimate(self.trace, self._choices)
 
     def _variant(self, each: tuple[Lengths, ...], widths: Lengths) -> Variant:
         has_other_sizes = not all(read.is_truth for read in self.trace.reads.values())
         if each.count(widths) == len(each) and not has_other_sizes:
             return Variant(is_full=True)
-        packs = self._estimate.cheapest(each, widths)
+        return self._packing(self._estimate.cheapest(each, widths))
+
+    def _packing(self, packs: str | None) -> Variant:
         if packs and any(map(varlen.takes, self.trace.steps)):
             return Variant(packs="rows", uses_varlen=True)
         return Variant(packs=packs)
+
+    def _with_chosen_rows(self, variant: Variant, samples: Samples, rows: Sequence[int]) -> Variant:
+        each, estimate = [samples.lengths[row] for row in rows], self._estimate
+        skips = estimate.pays_to_skip_unread(each)
+        shares = len(rows) > 1 and estimate.pays_to_share(each, 1 - 1 / len(rows))
+        shares = shares and estimate.pays_to_share(
+            each, self._choices.share_repeated(samples, rows)
+        )
+        if not (skips or shares):
+            return variant
+        return variant._replace(
+            packs=variant.packs or "chosen", skips_unread=skips, shares_prefixes=shares
+        )
 
     def pays_to_pack_when_traced(self) -> bool:
         return self._estimate.pays_when_traced()
@@ -101,8 +126,12 @@ class Graph:
     def variant_for(self, samples: Samples, rows: Sequence[int], is_compiled: bool) -> Variant:
         each = tuple([samples.lengths[row] for row in rows])
         variant = self.variant(each, tuple(map(max, zip(*each, strict=True))))
+        if samples.terms.documents:
+            if len(each) * max(each)[0] > _MOST_PADDED * sum(own[0] for own in each):
+                variant = self._packing("samples")
+            variant = variant._replace(gives_rows=bool(variant.packs))
         if not (is_compiled and self.suits_a_compiler()):
-            return variant
+            return self._with_chosen_rows(variant, samples, rows)
         if not self.pays_to_pack_when_traced():
             # A call for each sample would be compiled anew for all lengths, and gains more here.
             return variant if variant.packs and samples.device.type == "cpu" else Variant()
@@ -110,7 +139,7 @@ class Graph:
 
     def share_skipped(self, each: Sequence[Lengths], widths: Lengths, variant: Variant) -> float:
         """Of the arithmetic for these samples at these widths."""
-        return self._estimate.share_skipped(each, widths, variant.packs)
+        return self._estimate.share_skipped(each, widths, variant)
 
     def _serves(self, lengths: Lengths) -> bool:
         is_alike = tuple(not length for length in lengths) == self.trace.empty
@@ -127,7 +156,11 @@ class Graph:
         return [[sizes.evaluate(size, given) for size in own.shape] for own in self.trace.outputs]
 
     def _program(self, variant: Variant) -> Callable[..., Any]:
-        lowering = (PackedLowering if variant.packs else Lowering)(self.trace, variant)
+        lowering: Lowering
+        if variant.skips_unread or variant.shares_prefixes:
+            lowering = ChoosingLowering(self.trace, variant, self._choices)
+        else:
+            lowering = (PackedLowering if variant.packs else Lowering)(self.trace, variant)
         self._packed_sizes[variant] = lowering.batch.packed_sizes
         return lowering.program()
 
@@ -220,7 +253,7 @@ class Graph:
                 ys, masks, numbers, *_ = program(
                     held, tensors, lengths, widths, count, None, on_host, packings, hooks
                 )
-            return Ran(_apart_in_memory(ys, tensors), list(masks), numbers)
+            return Ran(_apart_in_memory(ys, tensors), list(masks), numbers, variant.gives_rows)
 
         return run
 
@@ -230,6 +263,11 @@ class Graph:
             [y] * len(each) if slot.is_whole else with_its_rank(y, slot).unbind()
             for y, slot in zip(ran.outputs, self.trace.outputs, strict=True)
         ]
+        for number, axis in self.by_position.items() if ran.has_rows else ():
+            size = self.trace.outputs[number].shape[axis]
+            columns[number] = ran.outputs[number].split(
+                [self.size(size, own) for own in each], axis
+            )
         results = []
         for row, lengths in enumerate(ran.sizes(each)):
             boxes = [

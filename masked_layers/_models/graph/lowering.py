@@ -19,9 +19,13 @@ from .values import Batch, Call, Value
 class Variant(NamedTuple):
     is_full: bool = False  # whether no sample has padding
     is_portable: bool = False  # whether no call may read a value, or branch on a size
-    packs: str | None = None  # "rows", or "samples" to run the other steps on each sample too
+    # "rows"; "samples", to run the other steps on each sample too; or only the "chosen" rows.
+    packs: str | None = None
     is_compiled: bool = False  # whether its packed rows must suit a compiler
     uses_varlen: bool = False  # whether attention takes packed rows as they are
+    skips_unread: bool = False  # whether the rows that no result reads are left out
+    shares_prefixes: bool = False
+    gives_rows: bool = False  # whether the outputs that have the samples' positions stay packed
 
 
 def _by_vmap(op: tracing.Operator, arguments: dict[str, Any], axes: dict[str, Any]) -> Any:
@@ -49,7 +53,7 @@ def _on_fixed_sizes(call: Call, *_: Any) -> list[Value]:
 
 class Lowering:
     def __init__(self, trace: Trace, variant: Variant) -> None:
-        self.trace, self.values = trace, dict[Slot, Value]()
+        self.trace, self.steps, self.values = trace, trace.steps, dict[Slot, Value]()
         self.batch = batch = Batch(
             Program(), variant.is_full, variant.is_portable, variant.is_compiled
         )
@@ -124,7 +128,7 @@ class Lowering:
     def program(self) -> Callable[..., Any]:
         """It returns the outputs, their masks, the numbers that it read, and who was served."""
         symbols, numbers = {own.step: symbol for symbol, own in self.trace.reads.items()}, []
-        for step in self.trace.steps:
+        for step in self.steps:
             self.batch.program.region = step.region if step.has_grad else None
             if step in symbols:
                 x = self.values[step.arguments["self"]]

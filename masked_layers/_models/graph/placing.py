@@ -86,7 +86,7 @@ class Placement:
         y = self._with_all_rows(y)
         for axis, extent in self._extents(slot).items():
             y = placed(y, axis + 1, extent)
-        return _merged(y, slot, layout)
+        return merged(y, slot, layout)
 
     def take_back(
         self, y: Tensor, like: Tensor, slot: Slot, layout: Layout | None, is_by_sample: bool
@@ -110,7 +110,7 @@ class Placement:
         return y if len(self._rows) == count else y[list(self._rows)]
 
 
-def _merged(y: Tensor, slot: Slot, layout: Layout | None) -> Tensor:
+def merged(y: Tensor, slot: Slot, layout: Layout | None) -> Tensor:
     """Joins the samples' axis with the one that the model has them on."""
     if (axis := _axis_of(slot, layout)) is None:
         return y

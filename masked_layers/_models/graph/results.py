@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._core import runtime
 from ..calls import with_masks
-from ..calls.as_the_model import as_given, batch_axis, join_at
+from ..calls.as_the_model import as_the_batch, batch_axis
+from ..calls.documents import Documents
 from ..calls.moves import placed, resized
 from ..calls.samples import Samples
 from ..calls.trees import attached
@@ -17,7 +19,7 @@ from ..trust.norms import sound_norms
 from .building import outputs_at
 from .capture.recording import run_one
 from .graph import Graph, Ran, with_its_rank
-from .placing import Placement
+from .placing import Placement, merged
 from .plans import Part, Plan
 
 
@@ -47,9 +49,25 @@ def _joined_with_masks(model: Any, samples: Samples, plan: Plan) -> tuple[Any, A
     return outputs, masks
 
 
+def _in_packed_rows(graph: Graph, documents: Documents, ran: Ran, number: int) -> Tensor:
+    """Returns an output that has one entry for each position, as `[rows, *one sample]`."""
+    y, axis = ran.outputs[number], graph.by_position[number]
+    if not ran.has_rows:
+        y = documents.end_to_end(with_its_rank(y, graph.trace.outputs[number]), axis)
+    return documents.laid_out(y, axis)
+
+
 def _placed_with_masks(graph: Graph, samples: Samples, ran: Ran) -> tuple[Any, Any]:
     ys, masks, each = ran.outputs, ran.masks, ran.sizes(samples.lengths)
     for number, axes in enumerate(graph.axes):
+        if (documents := samples.terms.documents) and number in graph.by_position:
+            y, is_one = (
+                _in_packed_rows(graph, documents, ran, number),
+                graph.trace.outputs[number].shape[0] == 1,
+            )
+            ys[number] = y.squeeze(1) if is_one else y
+            masks[number] = documents.mask_of(ys[number], axes[0][0])
+            continue
         for axis, own, extent in axes:
             if extent is None:
                 size = max(graph.shapes(lengths)[number][own] for lengths in {*each})
@@ -84,13 +102,17 @@ def as_the_model(graph: Graph, samples: Samples, rows: Sequence[int], ran: Ran) 
     """Returns a graph's outputs with the axes and the widths that the model gives the batch."""
     each = ran.sizes([samples.lengths[row] for row in rows])
     placement, ys = Placement(samples, rows, each, graph.trace, graph.size), []
-    for y, slot, output in zip(
-        ran.outputs, graph.trace.outputs, graph.meeting.outputs, strict=True
-    ):
+    columns = zip(ran.outputs, graph.trace.outputs, graph.meeting.outputs, strict=True)
+    for number, (y, slot, output) in enumerate(columns):
         if slot.is_whole:
             ys.append(placement.whole(y, output.sample_axes))
         elif output.is_shared:
             ys.append(with_its_rank(y, slot)[0])
+        elif (documents := samples.terms.documents) and number in graph.by_position:
+            ys.append(merged(_in_packed_rows(graph, documents, ran, number), slot, output.layout))
+        elif ran.has_rows and number in graph.by_position:  # in the check, with one length
+            parts = y.chunk(len(rows), graph.by_position[number])
+            ys.append(merged(torch.stack(parts), slot, output.layout))
         else:
             ys.append(placement.place(with_its_rank(y, slot), slot, output.layout))
     return ys
@@ -113,6 +135,5 @@ def joined_as_the_model(
             ys.append(each[longest])
             continue
         axis = batch_axis(slot.example, None) if output.layout is None else output.layout.axis
-        joined = join_at(each, samples.count, axis, graph.shapes(samples.widths)[number])
-        ys.append(as_given(*joined, samples.extents))
+        ys.append(as_the_batch(samples, each, axis, graph.shapes(samples.widths)[number]))
     return graph, ys

@@ -142,6 +142,11 @@ class Trace:
     def is_from_values(self, size: Any) -> bool:
         return isinstance(size, Expr) and any(own in self.reads for own in size.symbols)
 
+    def axis_of_positions(self, slot: Slot) -> int | None:
+        """Returns a tensor's one padded axis, if that is as long as the sample."""
+        sizes = [] if slot.is_whole else slot.ragged_sizes()
+        return slot.ragged()[0] if len(sizes) == 1 and sizes[0] in self.lengths else None
+
     def failed_guard(self, lengths: tuple[int, ...], count: int = 1) -> Expr | None:
         """They are in order, so that none divides by a size that an earlier one rules out."""
         given = dict(zip(self.lengths, lengths, strict=True)) | {BATCH: count}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..calls.as_the_model import as_given, batch_axis, join_at
+from ..calls.as_the_model import as_the_batch, batch_axis
 from ..calls.samples import Samples
 from ..calls.trees import leaves_of, mapped, tensors_in
 from .habits import Seen
@@ -65,7 +65,7 @@ def _joined(
     is_row = axis is not None and (seen.shape[axis], *(seen.twice or ())[axis:][:1]) == (1, 2)
     if is_row and any(x.ndim == len(seen.shape) and x.shape[axis] != 1 for x in parts.values()):  # type: ignore[index]
         raise LoopError("it gives one sample a result for several, as with a state that it keeps")
-    return as_given(*join_at(parts, samples.count, axis, widths or ()), samples.extents)
+    return as_the_batch(samples, parts, axis, widths)
 
 
 def join_tensors(

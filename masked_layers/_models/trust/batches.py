@@ -61,4 +61,6 @@ def made_of(
             x = parts[0] if role.batch is None else torch.cat(parts, role.batch)
             tensors.append(x.requires_grad_(like.requires_grad))
     masks = {name: _mask(samples, name, each, widths, is_left) for name in samples.masks}
-    return samples.with_values(samples.filled(tensors, masks) | masks | samples.others(rows))
+    return samples.with_values(
+        samples.filled(tensors, masks) | masks | samples.others(rows), are_others=True
+    )

@@ -8,11 +8,14 @@ from typing import Any
 from ...._core.tracing import name_of
 from ...._functional.costs import Costs, costs_on
 from ...calls.samples import Lengths
+from ..lowering import Variant
 from ..sizes import evaluate
 from ..trace import Step, Trace
+from .choices import RowChoices
 from .rowwise import needs_the_batch, rowwise_steps, skips
 
 _FEWEST_ROWS = 64  # a product with fewer takes as long, since it waits for its weights
+_CHOOSING = 30  # calls, to find some rows and to move between them and all
 _VIEWS = {"reshape", "permute", "expand", "slice", "select", "detach"}
 
 
@@ -30,7 +33,8 @@ def _work(step: Step, costs: Costs) -> Any:
 
 
 class Estimate:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, choices: RowChoices) -> None:
+        self._choices = choices
         self._costs = costs = costs_on(trace.inputs[0].device)
         steps = [step for step in trace.steps if skips(step)]
         rowwise = rowwise_steps(trace)
@@ -61,21 +65,50 @@ class Estimate:
             len(single) * costs.call / 2 + weights * costs.move,
         )
         self._trace = trace
+        self._chosen_at = functools.lru_cache(4096)(self._evaluate_chosen)
         self._at = functools.lru_cache(4096)(self._evaluate)
 
-    def _evaluate(self, lengths: Lengths) -> list[int]:
+    def _given(self, lengths: Lengths) -> dict[Any, int]:
         """What is read from a sample is taken to grow as its lengths do."""
         trace = self._trace
         scale = sum(lengths) / max(sum(trace.lengths.values()), 1)
-        given = trace.given(
-            (*lengths, *[math.ceil(own.example * scale) for own in trace.reads.values()])
-        )
-        return [evaluate(total, given) for total in self._sums]
+        read = [math.ceil(own.example * scale) for own in trace.reads.values()]
+        return trace.given((*lengths, *read))
 
-    def share_skipped(self, each: Sequence[Lengths], widths: Lengths, packs: str | None) -> float:
+    def _evaluate(self, lengths: Lengths) -> list[int]:
+        return [evaluate(total, self._given(lengths)) for total in self._sums]
+
+    @functools.cached_property
+    def _chosen_sums(self) -> list[Any]:
+        """The work of the steps that could skip unread rows, and of those that could share rows."""
+        kinds = self._choices.read_in_part, self._choices.shareable
+        return [sum(_work(step, self._costs) for step in steps if skips(step)) for steps in kinds]
+
+    def _evaluate_chosen(self, lengths: Lengths) -> list[int]:
+        return [evaluate(total, self._given(lengths)) for total in self._chosen_sums]
+
+    def _pays(self, each: Sequence[Lengths], kind: int, share: float, least: float) -> bool:
+        """Whether it pays to leave out that share of one kind's work, if that is `least` of all."""
+        work, overhead = sum(sum(self._at(own)[:2]) for own in each), _CHOOSING * self._costs.call
+        if work < overhead:
+            return False
+        return share * sum(self._chosen_at(own)[kind] for own in each) > max(overhead, least * work)
+
+    def pays_to_skip_unread(self, each: Sequence[Lengths]) -> bool:
+        return self._pays(each, 0, 1, 0.03)
+
+    def pays_to_share(self, each: Sequence[Lengths], repeated: float) -> bool:
+        """`repeated` is the share of the rows that repeat another."""
+        return self._pays(each, 1, repeated, 0.08)
+
+    def share_skipped(self, each: Sequence[Lengths], widths: Lengths, variant: Variant) -> float:
+        packs = None if variant.packs == "chosen" else variant.packs
         longest = self._at(tuple(map(max, zip(*each, strict=True))))
         own = list(map(sum, zip(*map(self._at, each), strict=True)))
-        rows = own[0] if packs else len(each) * longest[0]
+        rows: float = own[0] if packs else len(each) * longest[0]
+        for kind, is_chosen in enumerate((variant.skips_unread, variant.shares_prefixes)):
+            if is_chosen:
+                rows -= self._choices.left_out[kind] * sum(self._chosen_at(n)[kind] for n in each)
         single = own[1] if packs == "samples" else len(each) * longest[1]
         return (
             1 - (rows + single) / whole if (whole := len(each) * sum(self._at(widths)[:2])) else 0.0

@@ -4,11 +4,13 @@ A step that treats the positions of its padded axes apart runs once, on packed r
 runs on each sample, or by its rule on the padded batch where a call for each costs too much.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from ...sliding.cropped import convolve_samples
 from ...sliding.windows import Window
 from ..lowering import Lowering, Variant
+from ..program import Data
 from ..rules.norms import mixes_samples
 from ..rules.windows import convolution_windows
 from ..sizes import Expr, rises
@@ -25,6 +27,8 @@ class PackedLowering(Lowering):
     def __init__(self, trace: Trace, variant: Variant) -> None:
         self._is_by_sample = variant.packs == "samples"
         self._uses_varlen, self._rowwise = variant.uses_varlen, rowwise_steps(trace)
+        self._packs_all, self._gives_rows = variant.packs != "chosen", variant.gives_rows
+        self._rowwise = self._rowwise if self._packs_all else set()
         super().__init__(trace, variant)
         if self.batch.is_traced:
             self._rowwise = {step for step in self._rowwise if self._suits_a_tracer(step)}
@@ -36,7 +40,14 @@ class PackedLowering(Lowering):
         return is_filled and not mixes_samples(step)
 
     def entered(self, x: Value) -> Value:
+        if not self._packs_all:
+            return super().entered(x)
         return Unpadded(x.batch, x.slot, given=x) if x.slot.ragged() else x
+
+    def output(self, x: Value) -> tuple[Data, Data]:
+        if self._gives_rows and self.trace.axis_of_positions(x.slot) is not None:
+            return rows_of(x, x.slot), None
+        return super().output(x)
 
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
         call = Call(self.batch, step, arguments)
@@ -53,15 +64,18 @@ class PackedLowering(Lowering):
             return list(results)
         if self._uses_varlen and varlen.takes(step) and all(map(has_rows, given)):
             return varlen.attend(call)
-        if skips(step) and self._is_by_sample and not needs_the_batch(step):
+        # A mask of pairs for each document would be as large as its scores.
+        is_large = self._gives_rows and step.rule and len(step.results[0].ragged()) > 1
+        is_large = is_large and any(x.is_batched for x in given)
+        if (skips(step) or is_large) and self._is_by_sample and not needs_the_batch(step):
             return self._on_each(call)
         return super().run(step, arguments)
 
-    def _on_rows(self, call: Call) -> list[Unpadded]:
-        total = packing_for(self.batch, call.out).total
-        arguments = map_arguments(
-            lambda x: rows_of(x, call.out) if isinstance(x, Value) else x, call.arguments
-        )
+    def call_on_rows(self, call: Call, total: Data, rows: Callable[[Value], Data]) -> list[Data]:
+        """Makes the call on `total` rows, which `rows` gives for each operand."""
+        arguments = map_arguments(lambda x: rows(x) if isinstance(x, Value) else x, call.arguments)
+        if call.name == "slice" and arguments["dim"] in call.out.ragged():  # which takes them all
+            return [arguments["self"]]
         if call.name in ("reshape", "expand"):
             shape = [1 if isinstance(size, Expr) else size for size in call.out.shape]
             shape[call.out.ragged()[0]] = total
@@ -69,7 +83,11 @@ class PackedLowering(Lowering):
         y = call.run(**arguments)
         if call.name == "batch_norm" and call.arguments["training"]:
             self.batch.results.append(y)
-        parts = [y] if len(call.results) == 1 else [y[n] for n in range(len(call.results))]
+        return [y] if len(call.results) == 1 else [y[n] for n in range(len(call.results))]
+
+    def _on_rows(self, call: Call) -> list[Unpadded]:
+        total = packing_for(self.batch, call.out).total
+        parts = self.call_on_rows(call, total, lambda x: rows_of(x, call.out))
         return [Unpadded(self.batch, *pair) for pair in zip(call.results, parts, strict=True)]
 
     def _on_each(self, call: Call) -> list[Value]:

@@ -22,6 +22,15 @@ def _included(counts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
     return mask
 
 
+class _AllRows:
+    """As `Rows`, where there is no padding."""
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x
+
+    unpack = pack
+
+
 class Packing:
     """The samples' sizes along some axes, which the host knows."""
 
@@ -33,19 +42,21 @@ class Packing:
         self.total, self.shape = sum(self.counts), (len(self.counts), *widths)
         self._sizes, self._device = sizes, device
 
-    def _mask(self) -> Tensor:
+    def mask(self) -> Tensor:
         return _included(torch.tensor(self._sizes, device="cpu").unbind(), self.shape[1:])
 
     @functools.cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> "Rows | _AllRows":
+        if self.total == math.prod(self.shape):
+            return _AllRows()
         with torch.inference_mode(False):  # a later call may need them for its backward
-            return Rows.of(self._mask(), self._device)
+            return Rows.of(self.mask(), self._device)
 
     @functools.cached_property
     def places(self) -> list[Tensor]:
         """Each row's sample, and its position along each axis."""
         with torch.inference_mode(False):
-            return list(send(self._mask().nonzero().mT.contiguous(), self._device))
+            return list(send(self.mask().nonzero().mT.contiguous(), self._device))
 
     @functools.cached_property
     def starts(self) -> Tensor:

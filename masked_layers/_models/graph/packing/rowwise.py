@@ -37,7 +37,14 @@ def _lines_up(x: Slot, out: Slot) -> bool:
     return x.is_fixed() or bool(x.shape) or x.dtype == out.dtype
 
 
-def _is_rowwise(step: Step) -> bool:
+def is_a_whole_slice(step: Step) -> bool:
+    if name_of(step.op) != "slice":
+        return False
+    x, dim, *bounds = step.arguments.values()
+    return bounds == [0, x.shape[dim], 1]
+
+
+def is_rowwise(step: Step) -> bool:
     name, arguments, operands = name_of(step.op), step.arguments, step.operands()
     padded, out = [x for x in operands if x.ragged()], step.results[0]
     if not (padded and all(slot.ragged() for slot in step.results)) or step.rule is BY_SAMPLE.get(
@@ -65,6 +72,10 @@ def _is_rowwise(step: Step) -> bool:
         return {*axes}.isdisjoint(
             axes_of(arguments[along.dim_argument(step.op)], len(padded[0].shape))
         )
+    if name == "gather":
+        return arguments["dim"] not in axes and all(x.ragged() == axes for x in operands)
+    if is_a_whole_slice(step):
+        return True
     if name in ("slice", "select", "cat", "index_select"):
         return not sizes and arguments["dim"] not in axes and arguments.get("index") not in padded
     return name in _ON_OTHER_AXES or (is_plain_norm(step) and len(axes) == 1)
@@ -73,7 +84,7 @@ def _is_rowwise(step: Step) -> bool:
 def rowwise_steps(trace: Trace) -> set[Step]:
     """Pairs are packed for a layer's sake, and not for the scores of an attention."""
     found, packed = set[Step](), set(trace.inputs)
-    for step in filter(_is_rowwise, filter(skips, trace.steps)):
+    for step in filter(is_rowwise, filter(skips, trace.steps)):
         count, name = len(step.results[0].ragged()), name_of(step.op)
         follows = any(
             x in packed and (len(x.ragged()) == count or name == "expand") for x in step.operands()
