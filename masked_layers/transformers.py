@@ -16,6 +16,7 @@ from ._losses.cross_entropy import masked_cross_entropy
 from ._losses.graph import count_terms
 from ._losses.labels import IGNORED, Targets, routing, targets_of
 from ._losses.tally import Tally
+from ._models.in_place import gives_losses_only
 
 __all__ = ["ExactLossMixin"]
 
@@ -64,6 +65,7 @@ class ExactLossMixin:
             raise ValueError(f"ExactLossMixin cannot be exact with {cause}.")
         self._evaluated: list[Tensor] = []
         self._given: Tensor | None = None  # the loss that compute_loss has last returned
+        self._knows_the_loss = False  # of a model that returns no logits in training
         self._narrow_losses = 0  # how many the model has returned in half precision, for training
         if type(self).compute_loss is not ExactLossMixin.compute_loss:
             vars(self)["compute_loss"] = self._by_the_subclass
@@ -152,12 +154,14 @@ class ExactLossMixin:
         num_items_in_batch: Any = None,
     ) -> Any:
         targets = self._targets(inputs)
+        has_no_logits = model.training and gives_losses_only(model)
+        if has_no_logits and not self._knows_the_loss:
+            self._check_in_eval_mode(model, inputs)
         outputs = model(**{**inputs, "labels": targets.for_the_model})
-        if (logits := outputs.get("logits") if isinstance(outputs, Mapping) else None) is None:
-            raise ValueError("ExactLossMixin needs the model to return its logits by that name.")
-        if logits.ndim == 2 and targets.scored.shape == (len(logits), 1):  # one class for each
-            logits = logits[:, None]
-        logits, smoothing = targets.own_part(logits), self.args.label_smoothing_factor
+        if has_no_logits and isinstance(outputs, Mapping) and "logits" not in outputs:
+            self._given = self._of_the_stated_loss(outputs, targets)
+            return (self._given, outputs) if return_outputs else self._given
+        logits, smoothing = self._logits_in(outputs, targets), self.args.label_smoothing_factor
         losses = masked_cross_entropy(
             logits, targets.scored, label_smoothing=smoothing, reduction="none"
         )
@@ -183,6 +187,39 @@ class ExactLossMixin:
             loss = sum(tally.mean() for tally in tallies.values())
         self._given = loss
         return (loss, outputs) if return_outputs else loss
+
+    @torch.no_grad()
+    def _check_in_eval_mode(self, model: Any, inputs: Batch) -> None:
+        """With `loss_only`, only that mode shows by which count the model divides its loss."""
+        if self.args.label_smoothing_factor or self._balance_weight():
+            raise ValueError(
+                "ExactLossMixin needs the logits for label smoothing and for the balancing loss. "
+                "Call mask_model without loss_only."
+            )
+        rows, modes = inputs["labels"].shape[:1], {part: part.training for part in model.modules()}
+        few = {k: v[:2] if getattr(v, "shape", ())[:1] == rows else v for k, v in inputs.items()}
+        targets = self._targets(few)
+        try:
+            outputs = model.eval()(**{**few, "labels": targets.for_the_model})
+        finally:
+            for part, is_training in modes.items():
+                part.train(is_training)
+        self._check(outputs, self._logits_in(outputs, targets), targets, None, None)
+        self._knows_the_loss = True
+
+    def _of_the_stated_loss(self, outputs: Any, targets: Targets) -> Tensor:
+        if count_terms(outputs["loss"]) > 1:
+            raise self._refusal(outputs, "it adds a term to the cross-entropy of its logits")
+        count = targets.are_the_models.sum()
+        tally = Tally(outputs["loss"].float().where(count > 0, 0) * count, count)
+        return self._window._scale({"loss": tally}, is_a_share=True)  # type: ignore[union-attr]
+
+    def _logits_in(self, outputs: Any, targets: Targets) -> Tensor:
+        if (logits := outputs.get("logits") if isinstance(outputs, Mapping) else None) is None:
+            raise ValueError("ExactLossMixin needs the model to return its logits by that name.")
+        if logits.ndim == 2 and targets.scored.shape == (len(logits), 1):  # one class for each
+            logits = logits[:, None]
+        return targets.own_part(logits)
 
     def _as_the_model_rounds(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The mean of the rounded losses: as torch sums them, and as a captured graph does."""
