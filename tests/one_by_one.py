@@ -85,8 +85,11 @@ def packing(way):
     """At test sizes, the estimate would always choose the padded batch."""
 
     def variant_for(*args, stock=graph.Graph.variant_for):
-        own = stock(*args)
-        return own if own.is_full else own._replace(packs=way)
+        own, has_documents = stock(*args), args[1].terms.documents is not None
+        own = own._replace(skips_unread=False, shares_prefixes=False) if not way else own
+        return (
+            own if own.is_full else own._replace(packs=way, gives_rows=bool(way) and has_documents)
+        )
 
     with mock.patch.object(graph.Graph, "variant_for", variant_for), logged() as messages:
         yield
