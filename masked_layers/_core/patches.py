@@ -9,7 +9,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import MethodType
+from inspect import getattr_static
+from types import ClassMethodDescriptorType, MethodType
 from typing import Any
 
 Key = tuple[int, str]
@@ -47,7 +48,9 @@ class _StandIn:
             return self.__wrapped__(*args, **kwargs)
         return replacement(self.__wrapped__, *args, **kwargs)
 
-    def __get__(self, instance: Any, _: Any = None) -> Any:
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if isinstance(self.__wrapped__, ClassMethodDescriptorType):
+            return MethodType(self, owner)
         return self if instance is None else MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
@@ -71,6 +74,10 @@ def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Itera
         _users[key] += 1
         if not (type(table.get(name)) is _StandIn and table[name]._key == key):
             stock = getattr(owner, name) if is_class else table[name]
+            if is_class and isinstance(
+                own := getattr_static(owner, name), ClassMethodDescriptorType
+            ):
+                stock = own  # one of C's, which takes the subclass first
             put(_StandIn(stock, key, is_inherited=name not in table))
     outer, _thread.by_key[key] = _thread.by_key.get(key), replacement
     try:

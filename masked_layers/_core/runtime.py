@@ -323,6 +323,11 @@ def checkpoints_by(around: Callable[[Any], AbstractContextManager[Any]]) -> Iter
         yield
 
 
+def autograd_functions_by(own: Callable[..., Any]) -> AbstractContextManager[None]:
+    """This thread's `kind.apply(*args)` calls `own(stock, kind, *args)`."""
+    return intercepted(torch.autograd.function._SingleLevelFunction, "apply", own)
+
+
 def allows_tf32(kind: str) -> bool:
     """Whether CUDA may use TF32 for "matmul", "conv" or "rnn". The old flags may raise now."""
     backend: Any = torch.backends.cuda if kind == "matmul" else torch.backends.cudnn

@@ -25,6 +25,10 @@ def unwatched() -> Iterator[None]:
         yield
 
 
+def is_watching(mode: TorchDispatchMode) -> bool:
+    return mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
 class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True  # such as torch.cond, which are no `Operator`
 

@@ -155,10 +155,8 @@ LOOPED = {
     "depends on the values": lambda x: x.detach()[0].unique(dim=0)[None],
     "in a table": by_a_table,
     "unhashable": lambda x: x * {9: 2, 1000: 3}.get(x.shape[1], 1),
-    "autograd function": lambda x: Reversed.apply(x).sin(),
     "registers a hook": hooked,
     "writes under no_grad": straight_through,
-    "no rule for aten.linalg_qr": lambda x: torch.linalg.qr(x).R,
     "into a string": lambda x: x * len(f"{x.shape[1]}"),
     "random numbers from Python": lambda x: x + 0 * random.random(),
 }

@@ -24,6 +24,7 @@ from .packing.lowering import PackedLowering
 from .packing.packings import for_a_compiler
 from .registry import BY_SAMPLE
 from .rules.norms import mixes_samples
+from .rules.opaque import OPAQUE
 from .shortcuts import absorb
 from .sizes import Expr
 from .trace import Marker, Slot, Trace
@@ -67,9 +68,11 @@ class Graph:
             any(m.needs_the_host for m in markers),
         )
         self.takes_one_sample = self.takes_batches = True  # whether the model itself does
-        self.loops = any(
+        is_opaque = any(step.rule is OPAQUE for step in trace.steps)
+        self.loops = is_opaque or any(
             step.rule is not None and step.rule is BY_SAMPLE.get(step.op) for step in trace.steps
         )
+        self.may_refuse = is_opaque or bool(trace.reads)  # some samples, once it runs
         self.serves = functools.lru_cache(_MOST_REMEMBERED)(self._serves)
         self.size = functools.lru_cache(_MOST_REMEMBERED)(self._size)
         self.shapes = functools.lru_cache(_MOST_REMEMBERED)(self._shapes)

@@ -10,6 +10,7 @@ from ..._core import tracing
 from . import reads
 from .meeting.totals import Total
 from .program import Data, Program
+from .rules.opaque import OPAQUE
 from .rules.pointwise import draws
 from .sizes import Expr
 from .trace import Marker, RefusalError, Slot, Source, Step, Trace, leaves, map_arguments
@@ -83,6 +84,8 @@ class Lowering:
         call, given = Call(self.batch, step, arguments), list(leaves(arguments.values()))
         if isinstance(step.op, Marker):
             return step.op.lower(call, *arguments.values())
+        if step.rule is OPAQUE:
+            return OPAQUE.batch(call, *arguments.values())
         is_random = torch.Tag.nondeterministic_seeded in step.op.tags and draws(step)
         is_shared = not is_random and not any(
             isinstance(x, Expr) or (isinstance(x, Value) and (x.is_batched or x.slot.ragged()))

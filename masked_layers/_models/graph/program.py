@@ -24,6 +24,10 @@ def _as_float(x: Tensor) -> Tensor:
     return x.to(widest_float(x.device))
 
 
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
 class Program(fx.proxy.GraphAppendingTracer):
     def __init__(self) -> None:
         super().__init__(fx.Graph())
@@ -58,6 +62,10 @@ class Program(fx.proxy.GraphAppendingTracer):
     def draw(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Data:
         """A call that gives another result each time."""
         return super().create_proxy("call_function", function, args, kwargs)
+
+    def call_object(self, function: Callable[..., Any], *args: Any) -> Data:
+        """Calls what source code cannot spell. It may give another result each time."""
+        return self.draw(_call, self.constant(function), *args)
 
     def on_numbers(self, operation: str, *values: Any) -> Data:
         """A step of an expression in the widths."""

@@ -55,12 +55,12 @@ def _run_served(part: Part, samples: Samples) -> tuple[Part, Ran | None, Refusal
 
 def with_values_read(graphs: Graphs, plan: Plan, samples: Samples) -> Plan:
     """For masked_vmap: runs the graphs that read values, and hands the loop what they refuse."""
-    if not any(part.graph.trace.reads for part in plan.parts):
+    if not any(part.graph.may_refuse for part in plan.parts):
         return plan
     parts, looped, refusal, results = [], set(plan.looped), plan.refusal, {}
     for part in plan.parts:
         served = part
-        if part.graph.trace.reads:
+        if part.graph.may_refuse:
             served, ran, why = _run_served(part, samples)
             graphs.note_misses(plan.known, part.graph, why if ran is None else None)
             refusal, looped = (
@@ -99,7 +99,7 @@ def run_as_the_model(graphs: Graphs, plan: Plan, samples: Samples, done: Any = (
 
     `done` are the calls of hooks that an earlier run of this batch has made.
     """
-    may_fail = [p.graph for p in plan.parts if p.graph.trace.reads or p.graph.calls_hooks]
+    may_fail = [p.graph for p in plan.parts if p.graph.may_refuse or p.graph.calls_hooks]
     before, results, made = list(map(_statistics_of, may_fail)), [], []
     try:
         for part in plan.parts:
@@ -114,7 +114,7 @@ def run_as_the_model(graphs: Graphs, plan: Plan, samples: Samples, done: Any = (
                 made += calls.made
                 if calls.acting or (calls.made and not plan.known.state.is_unchanged()):
                     raise HookActsError(calls.acting, made if calls.acting else [])
-            if graph.trace.reads:
+            if graph.may_refuse:
                 graphs.note_misses(plan.known, graph, None)
     except (UnservedError, HookActsError) as error:
         for state in before:

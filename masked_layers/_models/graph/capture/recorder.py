@@ -27,6 +27,7 @@ from .frames import (
     model_line,
 )
 from .guards import Guards
+from .opaque import record_opaque
 
 aten = torch.ops.aten
 _FROM_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -277,8 +278,11 @@ class Recorder(Guards, tracing.DispatchMode):
             for value in leaves(arguments.values())
             if isinstance(value, SYMBOLIC) and isinstance(value_of(value), Expr)
         )
-        if is_padded or is_random(op) or op.namespace not in ("aten", "prims"):
+        is_unknown = is_padded or op.namespace not in ("aten", "prims")
+        if is_random(op) or (is_unknown and (op.is_view or "c10d" in op.namespace)):
             raise self.refuse(f"there is no rule for {op} with these arguments")
+        if is_unknown:
+            return record_opaque(self, op, str(op), args, kwargs)
         return self._record(op, arguments, None)
 
     def _shapes_by_batch_size(self, op: Operator, arguments: dict[str, Any]) -> list[Any]:
@@ -311,11 +315,11 @@ class Recorder(Guards, tracing.DispatchMode):
     def _for_step(self, value: Any) -> Any:
         return self.traced(value).cell.slot if isinstance(value, Tensor) else value_of(value)
 
-    def run_example(self, op: Operator, arguments: dict[str, Any]) -> Any:
-        def real(value: Any) -> Any:
-            return self._example(value_of(real_of(value)))
+    def example_of(self, value: Any) -> Any:
+        return self._example(value_of(real_of(value)))
 
-        given = map_arguments(real, arguments)
+    def run_example(self, op: Operator, arguments: dict[str, Any]) -> Any:
+        given = map_arguments(self.example_of, arguments)
         if "running_mean" in given:  # which it would move
             given |= {n: x.clone() for n in tracing.changed_by(op) if (x := given[n]) is not None}
         args, kwargs = tracing.unbound(op, given)
@@ -350,7 +354,7 @@ class Recorder(Guards, tracing.DispatchMode):
         first = next(iter(arguments.values()), None)
         if result is real_of(first) and [*map(value_of, shapes[0])] == [*first.cell.slot.shape]:  # type: ignore[union-attr]
             return first
-        step = self._step(op, arguments, reals, shapes)
+        step = self.step(op, arguments, reals, shapes)
         step.rule = rule
         cells = [Cell(slot, y) for slot, y in zip(step.results, reals, strict=True)]
         if isinstance(first, Traced) and is_alias(reals[0], first.cell.real):
@@ -359,9 +363,7 @@ class Recorder(Guards, tracing.DispatchMode):
         wrapped = [self.wrap(cell) for cell in cells]
         return wrapped[0] if isinstance(result, Tensor) else type(result)(wrapped)
 
-    def _step(
-        self, op: Operator, arguments: dict[str, Any], reals: list[Tensor], shapes: Any
-    ) -> Step:
+    def step(self, op: Any, arguments: dict[str, Any], reals: list[Tensor], shapes: Any) -> Step:
         recorded = map_arguments(self._for_step, arguments)
         step = Step(op, recorded, [], torch.is_grad_enabled(), model_line(), self._region)
         step.names_axes, step.selection, step.is_alone = (

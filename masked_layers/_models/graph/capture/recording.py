@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from .gradients import gradient_and_value
 from .holes import Holes
 from .hooks import record_visit
 from .libraries import EXPORTING, symbolic_einx
+from .opaque import record_function
 from .python import Conversion, symbolic_python
 from .recorder import Recorder
 from .rehearsing import Writes
@@ -156,6 +157,7 @@ def _record(
     tensors = _enter(recorder, example)
     for buffer in writes.buffers:
         recorder.allow_writes(buffer)
+    on_function = partial(record_function, recorder, own.stand_ins.swapped)
     try:
         with (
             tracing.recording(None if example.is_portable else EXPORTING),
@@ -164,6 +166,7 @@ def _record(
             symbolic_einx(),
             draws_held_back(recorder.refuse),
             runtime.gradients_by(gradient_and_value),
+            runtime.autograd_functions_by(on_function) if writes.is_plain else nullcontext(),
             Functions(recorder, own.stand_ins),
             recorder,
         ):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...._core import hooks, runtime
 from ...._nn.normalization import MaskedBatchNorm
 from ...calls.with_masks import Outputs
+from ...trust.norms import has_batch_statistics
 from ...trust.places import Place
 from ...trust.reach import Reach
 from ...trust.rehearsal import Rehearsal, rehearsed
@@ -21,6 +22,7 @@ class Writes(NamedTuple):
 
     places: list[Place]  # in which it keeps tensors
     buffers: list[Tensor]  # that it writes into
+    is_plain: bool = True  # whether a step can hide no write, batch norm or call of other ranks
 
 
 def _renewed(own: Rehearsal, run: Callable[[], Any], may_keep: bool) -> list[Place]:
@@ -50,6 +52,9 @@ def rehearse(run: Callable[[], Any], reach: Reach, owner: nn.Module | None) -> W
 
     own, writes = rehearsed(reach, job)
     inner = [module for module in reach.called if module is not owner]
+    is_plain = not (
+        writes.places or writes.buffers or own.has_collectives or has_batch_statistics(inner)
+    )
     if not reach.takes_modes:
         raise RefusalError("it makes a tensor of a subclass, or calls a higher-order operator")
     has_backward_hooks = (
@@ -65,9 +70,9 @@ def rehearse(run: Callable[[], Any], reach: Reach, owner: nn.Module | None) -> W
             for x in m.buffers(False)
         }
         buffers = [x for x in writes.buffers if not (x.requires_grad or id(x) in statistics)]
-        return writes._replace(buffers=buffers)
+        return writes._replace(buffers=buffers, is_plain=is_plain)
     if own.has_collectives:
         raise RefusalError("it talks to other ranks")
     if any(isinstance(m, MaskedBatchNorm) and m.training for m in inner):
         raise RefusalError("its MaskedBatchNorm would see one sample. Use torch's batch norm")
-    return Writes([], [])
+    return Writes([], [], is_plain)

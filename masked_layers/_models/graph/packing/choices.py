@@ -32,7 +32,8 @@ def _distinct(texts: Sequence[list[Any]]) -> tuple[list[int], list[int]]:
         starts.append(starts[-1] + len(text))
     last = None
     for row in sorted(range(len(texts)), key=texts.__getitem__):
-        pairs = zip([] if last is None else texts[last], texts[row], strict=False)
+        before: list[Any] = [] if last is None else texts[last]
+        pairs = zip(before, texts[row], strict=False)
         shared = sum(1 for _ in takewhile(bool, starmap(operator.eq, pairs)))
         new = range(len(chosen), len(chosen) + len(texts[row]) - shared)
         sources[row] = [*(sources[last][:shared] if last is not None else ()), *new]

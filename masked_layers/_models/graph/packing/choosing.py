@@ -75,7 +75,7 @@ class ChoosingLowering(PackedLowering):
             else:
                 flags = [self._flags(pick, size) for pick in choices.unread.picks[size]]
                 given = choices.read, flags, batch.home_device
-            self._subsets[size] = batch.call(_call, batch.program.constant(given[0]), *given[1:])
+            self._subsets[size] = batch.program.call_object(*given)
         batch.program.region = region
 
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
@@ -93,7 +93,3 @@ class ChoosingLowering(PackedLowering):
         return [
             _Chosen(self.batch, *pair, subset) for pair in zip(call.results, parts, strict=True)
         ]
-
-
-def _call(function: Any, *args: Any) -> Any:
-    return function(*args)

@@ -12,6 +12,7 @@ from ...sliding.windows import Window
 from ..lowering import Lowering, Variant
 from ..program import Data
 from ..rules.norms import mixes_samples
+from ..rules.opaque import OPAQUE
 from ..rules.windows import convolution_windows
 from ..sizes import Expr, rises
 from ..trace import Step, Trace, leaves, map_arguments
@@ -51,6 +52,8 @@ class PackedLowering(Lowering):
 
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
         call = Call(self.batch, step, arguments)
+        if step.rule is OPAQUE:
+            return super().run(step, arguments)
         given = [x for x in leaves(arguments.values()) if isinstance(x, Value)]
         is_padded = not any(isinstance(x, Unpadded) for x in given)
         if step in self._rowwise and is_padded and call.name in _VIEWS:

@@ -107,7 +107,7 @@ def each_of(x: Value) -> Data:
     return batch.call(packed.cut, x.data, None if x.is_batched else batch.count, sizes)
 
 
-def _for_each(batch: Batch, value: Any) -> Any:
+def for_each_sample(batch: Batch, value: Any) -> Any:
     if isinstance(value, Expr):
         counts = evaluate(value, batch.host_lengths, batch.program.on_tensors)
         return batch.call(packed.Each, counts.tolist())
@@ -120,7 +120,7 @@ def on_each(call: Call, *_: Any) -> list[Value]:
     if batch.is_portable:
         raise RefusalError(f"{call.name} over a padded axis runs on each sample")
     args, kwargs = tracing.unbound(
-        call.op, map_arguments(functools.partial(_for_each, batch), call.arguments)
+        call.op, map_arguments(functools.partial(for_each_sample, batch), call.arguments)
     )
     function = batch.program.constant(tracing.binding_of(call.op))
     y = batch.program.draw(packed.for_each, function, batch.count, args, kwargs)
