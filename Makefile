@@ -41,6 +41,7 @@ gpu-check:
 	timeout 420 $(PYTHON) -m pytest -q -n 4 --full --device cuda tests/models/test_models_on_a_device.py || status=1; \
 	timeout 420 $(PYTHON) -m benchmarks --device cuda --parts skipping shipped --only "16,128|clips|capture" \
 		--seconds 0.1 || status=1; \
+	timeout 180 $(PYTHON) -m benchmarks --device cuda --parts tuning --random --seconds 0.1 || status=1; \
 	exit $$status
 
 test-hub: .venv/dev.installed .venv/kernels.built

@@ -191,8 +191,32 @@ def pretrained(options: argparse.Namespace) -> None:
             row = _against_stock(name, jobs, options) | {
                 "route": str(ml.explain_masking(model).route)
             }
-            peaks = [peak_bytes(job, options.device) / 2**20 for job in jobs.values()]
+            peaks = [peak_bytes(jobs[n], options.device) / 2**20 for n in ("ours", "stock")]
             rows.append(row | {"peak MiB, ours / stock": "{:.0f} / {:.0f}".format(*peaks)})
+    _print_rows(rows)
+
+
+def tuning(options: argparse.Namespace) -> None:
+    """Batches without padding. The models are downloaded."""
+    from .tuning import all_races
+
+    print("Here a ratio is the stock model's time over that column's.")
+    rows = []
+    for name, prepare in all_races(options.device, options.random):
+        if re.search(options.only, name):
+            row = _against_stock(name, jobs := prepare(), options)
+            peaks = [peak_bytes(jobs[n], options.device) / 2**20 for n in ("ours", "stock")]
+            rows.append(row | {"peak MiB, ours / stock": "{:.0f} / {:.0f}".format(*peaks)})
+    _print_rows(rows)
+
+
+def jobs(options: argparse.Namespace) -> None:
+    """Each runs in a fresh process, so first calls count. The models are downloaded."""
+    from .jobs import JOBS, compared
+
+    rows = []
+    for job in [job for job in JOBS if re.search(options.only, job.__name__)]:
+        rows += compared(job, options.device, options.threads)
     _print_rows(rows)
 
 
@@ -255,6 +279,8 @@ PARTS = {
     for part in (
         skipping,
         pretrained,
+        tuning,
+        jobs,
         structures,
         shipped,
         table,
@@ -277,6 +303,7 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="for each cell of the sweep")
     parser.add_argument("--plot", type=Path, default="runs/speed.png")
     parser.add_argument("--triton", action="store_true", help="turn the Triton kernels on")
+    parser.add_argument("--random", action="store_true", help="download nothing for tuning")
     options = parser.parse_args(args)
     torch.set_num_threads(options.threads)
     ml.use_kernels(triton=options.triton)
