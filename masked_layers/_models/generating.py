@@ -6,6 +6,7 @@ from typing import Any
 
 from .._core import tracing
 from .calls import generated
+from .calls.conventions import advice_for
 from .calls.prompts import FIRST_ARGUMENTS, Prompts, first_input_of
 from .calls.reading import UnclearError
 from .settings import UnsureError, passing_through
@@ -165,7 +166,12 @@ class MaskedGenerate:
             groups = [[row] for row in range(prompts.samples.count)]
         streamer = prompts.given.get("streamer") if prompts.samples.count > 1 else None
         silent = {} if streamer is None else {"streamer": None}
-        results = [self._stock(prompts.without_padding(rows) | silent) for rows in groups]
+        try:
+            results = [self._stock(prompts.without_padding(rows) | silent) for rows in groups]
+        except ValueError as error:
+            if (advice := advice_for(prompts.given)) is None:
+                raise
+            raise UnsureError(f"A prompt without its padding raises {error!r}. {advice}") from error
         result = generated.laid_out(prompts, groups, results)
         if streamer is not None:
             generated.stream(prompts, streamer, result)

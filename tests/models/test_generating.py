@@ -252,3 +252,39 @@ def test_explain_masking_accounts_for_a_job():
     assert min(found.seconds["captures"], found.seconds["checks"]) > 0
     assert (found.route, found.error[:10]) == (None, "IndexError")
     assert "calls: 4 graph, 1 plain, 1 raised" in repr(found)
+
+
+def test_whispers_error_says_that_it_needs_its_padding():
+    sizes = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "d_model": 16}
+    config = transformers.WhisperConfig(
+        **sizes, max_source_positions=20, encoder_layers=1, decoder_layers=1
+    )
+    model = masked(transformers.WhisperForConditionalGeneration(config).eval())
+    given = {
+        "input_features": torch.randn(2, 80, 40),
+        "attention_mask": ml.lengths_to_mask([40, 25]),
+    }
+    with pytest.raises(RuntimeError, match=r"needs its padding.*unmask_model"):
+        model(**given, decoder_input_ids=torch.ones(2, 3).long())
+    with pytest.raises(RuntimeError, match=r"needs its padding.*unmask_model"):
+        model.generate(**given, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("counts", [(1, 1), (2, 1), (2, 0)])
+def test_images_that_are_not_one_for_each_prompt(counts):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=2, image_size=8, patch_size=4)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=tiny("llama").config, image_token_id=9
+    )
+    stock = transformers.LlavaForConditionalGeneration(config).eval()
+    given = batched(
+        [torch.tensor([3, *[9] * 4 * n, 4, 5, *[6] * row]) for row, n in enumerate(counts)]
+    )
+    given |= {"pixel_values": torch.randn(sum(counts), 3, 8, 8), "max_new_tokens": 3}
+    model = masked(stock)
+    if counts != (1, 1):
+        with pytest.raises(RuntimeError, match="mask only the language model"):
+            model.generate(**given)
+        ml.mask_model(ml.unmask_model(model).model.language_model, "attention_mask")
+    assert torch.equal(model.generate(**given), stock.generate(**given))

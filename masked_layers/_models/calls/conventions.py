@@ -18,6 +18,7 @@ BORDERS, DOCUMENT_NUMBERS = "cu_seq_lens_q", "seq_idx"
 # What describes a packed row, and so means nothing to one of its documents.
 OF_PACKED_ROWS = (BORDERS, DOCUMENT_NUMBERS, "cu_seq_lens_k", "max_length_q", "max_length_k")
 LABELS, IGNORED = ("labels", "shift_labels"), -100
+_IMAGES = "pixel_values"
 LAST_COLUMNS = "logits_to_keep"
 # The inputs that go with each mask, and their padded axis.
 COVERED = {
@@ -43,6 +44,8 @@ COVERED = {
 
 def belongs_elsewhere(name: str, mask: str, given: Collection[str], taken: Collection[str]) -> bool:
     """Whether an input goes with another sequence. `taken` are the names that the model takes."""
+    if mask == MASK and name.startswith(_IMAGES) and "input_ids" in given:
+        return True
     own = mask.partition("_")[0]
     others = {"decoder", *(n.partition("_")[0] for n in given if n.endswith("_mask"))}
     others -= {own, "attention", "input", "position", "token"}
@@ -50,6 +53,18 @@ def belongs_elsewhere(name: str, mask: str, given: Collection[str], taken: Colle
     has_decoder = "decoder" in others and any(n.startswith("decoder_") for n in (*given, *taken))
     is_shared = first == "decoder" or sum(n.partition("_")[0] == first for n in given) > 1
     return (first in others and is_shared) or (name == "labels" and has_decoder)
+
+
+def advice_for(given: Collection[str]) -> str | None:
+    """Returns what to do if a model takes this batch, but refuses one of its samples."""
+    if "input_ids" in given and any(name.startswith(_IMAGES) for name in given):
+        return (
+            "Unless each prompt has one image, mask only the language model, as in "
+            f'mask_model(model.model.language_model, "{MASK}").'
+        )
+    if "input_features" in given:
+        return "If the model needs its padding, as Whisper does, call unmask_model on it."
+    return None
 
 
 def dotted_names(given: Mapping[str, Any]) -> list[str]:

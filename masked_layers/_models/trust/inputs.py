@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..calls.conventions import advice_for
 from ..calls.declaration import spelled
 from ..calls.reading import UnclearError
 from ..calls.samples import Samples
@@ -66,10 +67,13 @@ class InputChecks:
                 ]
             )
         }
-        if not (undeclared or self._is_worked_out) or not readings.takes_the_batch(
+        known = advice_for(samples.given)
+        if not (known or undeclared or self._is_worked_out) or not readings.takes_the_batch(
             self._model, self._reach(), samples
         ):
             return
+        if known:
+            raise UnclearError(f"a sample by itself raises {error} {known}") from error.cause
         first = next(iter(declared))
         whole: Any = {**declared, first: {**declared[first], **undeclared}}
         advice = (
