@@ -13,8 +13,8 @@ _SIZES = {
     2: """num_experts_per_tok moe_topk top_k_experts moe_k num_key_value_heads num_attention_heads
         n_head n_heads attention_heads decoder_attention_heads encoder_attention_heads
         linear_num_key_heads linear_num_value_heads index_n_heads linear_num_heads""",
-    LAYERS: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks
-        num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads
+    LAYERS: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers
+        num_blocks num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads
         mamba_num_heads chunk_size mamba_chunk_size""",
     6: "sliding_window attention_chunk_size window_size attention_window_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size",

@@ -119,16 +119,6 @@ def test_the_number_of_graphs_is_bounded():
     assert taken == {"graphs": plans.MOST_GRAPHS, "looped": 3}
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
 def hooked(x):
     y = x * 2
     if y.requires_grad:

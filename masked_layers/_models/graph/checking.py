@@ -66,22 +66,28 @@ class _Trial:
         run = self._graph.prepare(batch.lengths, widths, self._variant)
         return run(batch.stacked(range(batch.count), widths))
 
-    def _difference(self, check: Check, results: list[tuple[Any, Any]], numbers: Any) -> str | None:
+    def _difference(
+        self, check: Check, results: list[tuple[Any, Any]], numbers: Any, has_grad: bool = True
+    ) -> str | None:
         if any(len(wanted) != self._count for _, wanted in results):
             return "the number of outputs"
         pairs: dict[str, list[Pair]] = {
             f"output {n}": [(found[n], wanted[n]) for found, wanted in results] for n in numbers
         }
-        return check.difference(pairs)
+        return check.difference(pairs, has_grad)
 
-    def against_single_samples(self, batch: Samples, opens_gates: bool) -> str | None:
+    def against_single_samples(
+        self, batch: Samples, opens_gates: bool, has_grad: bool = True
+    ) -> str | None:
         slots, rows = self._graph.trace.outputs[: self._count], range(batch.count)
+        numbers = [n for n, x in enumerate(slots) if batch.count == 1 or not x.is_whole]
+        if slots and not numbers:
+            return None
         with checking(self._reach, batch, opens_gates) as check:
             wanted = [self._by_the_model(check, batch.alone(row)) for row in rows]
             found = self._graph.apart(self._by_the_graph(batch), batch.lengths)
             results = [(own.tensors, other) for own, other in zip(found, wanted, strict=True)]
-            numbers = [n for n, x in enumerate(slots) if batch.count == 1 or not x.is_whole]
-            return self._difference(check, results, numbers)
+            return self._difference(check, results, numbers, has_grad)
 
     def against_the_batch(self, batch: Samples, opens_gates: bool) -> str | None:
         """Samples of one length need no padding, so the model itself says what is right."""
@@ -108,14 +114,21 @@ class _Trial:
         def batch(own_rows: list[int], lengths: list[Lengths]) -> Samples:
             return batches.made_of(samples, own_rows, lengths)
 
-        found = None
+        found, is_whole = (
+            None,
+            graph.mixes_samples or meeting.has_a_tail or not graph.takes_one_sample,
+        )
+        has_an_oracle = (
+            is_whole and meeting.outputs and graph.takes_batches and not meeting.differs_in_a_batch
+        )
         if graph.takes_one_sample and not graph.mixes_samples:
             is_alike = self._variant.is_full or meeting.bare_lengths
             chosen = (even_rows, [even] * len(rows)) if is_alike else (rows, each)
-            found = self.against_single_samples(batch(*chosen), is_sharp)
-        if found or not (graph.mixes_samples or meeting.has_a_tail or not graph.takes_one_sample):
+            # One gradient is enough, and the batch's has that of the loss too.
+            found = self.against_single_samples(batch(*chosen), is_sharp, not has_an_oracle)
+        if found or not is_whole:
             return found
-        if meeting.outputs and graph.takes_batches and not meeting.differs_in_a_batch:
+        if has_an_oracle:
             return self.against_the_batch(batch(even_rows, [even] * len(rows)), is_sharp)
         if graph.takes_one_sample and not meeting.guards:
             return self.against_single_samples(batch(rows[:1], each[:1]), is_sharp)

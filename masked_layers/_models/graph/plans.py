@@ -17,6 +17,7 @@ from .sizes import evaluate
 from .trace import BATCH, RefusalError
 
 MOST_GRAPHS = 8  # for one form of call and one state of the model
+_USUAL_LENGTH = 16
 _MOST_FAILURES = 3  # of captures for one form
 
 
@@ -137,6 +138,13 @@ def _with_a_sound_variant(known: Known, part: Part) -> Part | Unchecked | Refusa
     return fault
 
 
+def _cheapest_first(samples: Samples, rows: list[int]) -> list[int]:
+    """A capture runs its sample. One that is very short may be a special case of the model."""
+    order = samples.by_size(rows)
+    usual = [row for row in order if min(samples.lengths[row], default=0) >= _USUAL_LENGTH]
+    return usual[::-1] + order[len(usual) :] if usual == order[: len(usual)] else order
+
+
 def plan_for(
     known: Known, samples: Samples, purpose: Purpose, is_compiled: bool
 ) -> Plan | Uncaptured | Unchecked:
@@ -149,7 +157,7 @@ def plan_for(
             parts.append(
                 Part(graph, variant if purpose.may_pack or not variant.packs else Variant(), served)
             )
-    for row in samples.by_size(rows):
+    for row in _cheapest_first(samples, rows):
         if (bar := _bar_to_a_capture(known, samples.lengths[row])) is None:
             return Uncaptured(row)
         refusal = refusal or bar

@@ -6,7 +6,7 @@ An integer is kept as a linear sum of atoms, so that equal sizes have equal text
 import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 from ..._core.symbols import OPERATIONS
@@ -233,6 +233,11 @@ def apply(operation: str, *values: Any) -> Any:
     """One of `OPERATIONS`, on expressions and numbers."""
     if not any(isinstance(value, Expr) for value in values):
         return OPERATIONS[operation](*values)
+    return _on_expressions(operation, *values)
+
+
+@lru_cache(2**14, typed=True)  # each layer of a model asks the same questions
+def _on_expressions(operation: str, *values: Any) -> Any:
     kinds, simpler = [kind_of(value) for value in values], None
     if operation == "where":
         if not isinstance(values[0], Expr) or values[1] == values[2]:
@@ -293,6 +298,7 @@ def _envelope(value: Size) -> tuple[Terms, Fraction, Fraction]:
     return {atom: count for atom, count in total.items() if count}, low, high
 
 
+@lru_cache(2**12, typed=True)
 def bounds(value: Size) -> tuple[Any, Any]:
     """Between which an integer lies at every length. They may be infinite."""
     if not isinstance(value, Expr):
@@ -341,6 +347,7 @@ def rises(value: Any) -> bool:
     return operation in keeps_order and all(map(rises, args))
 
 
+@lru_cache(2**12, typed=True)
 def largest(size: Size) -> Size | None:
     """At the padded widths, it is at least the size at any shorter lengths. None if none is."""
     if not isinstance(size, Expr) or rises(size):

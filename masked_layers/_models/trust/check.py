@@ -82,7 +82,7 @@ class Check:
             handle.remove()
         return [found.get(id(x)) for x in self._sources]
 
-    def difference(self, compared: Named) -> str | None:
+    def difference(self, compared: Named, has_grad: bool = True) -> str | None:
         """Returns what differs first: one of these, "a gradient", or nothing."""
         for name, pairs in compared.items():
             for found, wanted in pairs:
@@ -91,7 +91,7 @@ class Check:
                 if not are_close(self._wide(found), self._wide(wanted), self.rehearsal.precision):
                     return name
         pairs = [pair for own in compared.values() for pair in own]
-        if not (pairs and self._sources and torch.is_grad_enabled()):
+        if not (has_grad and pairs and self._sources and torch.is_grad_enabled()):
             return None
         try:
             slopes = self._gradients([y for _, y in pairs])

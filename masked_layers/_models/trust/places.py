@@ -16,7 +16,14 @@ from ..._core.runtime import BOOKKEEPING
 
 ABSENT = object()
 SCALARS = (bool, int, float, complex, str, bytes, type(None))
-_INERT = {"__dataclass_fields__", "__annotations__", "__module__", "__doc__", *BOOKKEEPING}
+_INERT = {
+    "__slotnames__",
+    "__dataclass_fields__",
+    "__annotations__",
+    "__module__",
+    "__doc__",
+    *BOOKKEEPING,
+}
 form_of = attrgetter("shape", "dtype", "device", "requires_grad")
 
 

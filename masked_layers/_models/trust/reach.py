@@ -159,13 +159,14 @@ class Reach:
     def following(self, on_found: Callable[[], None]) -> Iterator[None]:
         """Adds what this thread's code names, and tells of it before that code runs."""
         importing: list[types.FrameType] = []  # no import or exec is watched or undone
+        passed_over: dict[int, types.CodeType] = {}
 
         def in_import(_: types.FrameType, event: str, __: Any) -> None:
             if event == "return":
                 importing.clear()
 
         def on_call(frame: types.FrameType, *_: Any) -> Any:
-            if importing:
+            if importing or id(frame.f_code) in passed_over:
                 return None
             if frame.f_code.co_name in ("_find_and_load", "<module>"):
                 importing.append(frame)
@@ -176,6 +177,8 @@ class Reach:
                 return self.footprint.follow(frame)
             if frame.f_code is _LOGGING:
                 self.footprint.note_output(_caller_of_machinery(frame))
+            else:
+                passed_over[id(frame.f_code)] = frame.f_code
             return None
 
         before = sys.gettrace()  # a profiler's function could not be put back, if it is C

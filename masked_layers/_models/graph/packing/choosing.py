@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from ...._core.tracing import name_of
 from ..lowering import Variant
 from ..program import Data
@@ -16,11 +18,18 @@ from .unread import index_of
 from .values import Unpadded, packing_for, packing_of, rows_of
 
 
+def _rows_at(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """Along the first axis torch copies whole rows, also for the gradient."""
+    return x.movedim(axis, 0).index_select(0, places).movedim(0, axis)
+
+
 class _Chosen(Unpadded):
     """A value that was computed for a subset of the rows. Each other row is a copy of one."""
 
     def __init__(self, batch: Batch, slot: Slot, chosen: Data, subset: Data) -> None:
-        super().__init__(batch, slot, rows=chosen.index_select(slot.ragged()[0], subset.sources))
+        super().__init__(
+            batch, slot, rows=batch.call(_rows_at, chosen, slot.ragged()[0], subset.sources)
+        )
         self.chosen, self.subset = chosen, subset
 
 
@@ -29,7 +38,9 @@ def _chosen_of(x: Value, out: Slot, subset: Data) -> Data:
         return x.chosen
     if not (x.slot.ragged() or x.is_batched):
         return x.data
-    return rows_of(x, out).index_select((x.slot.ragged() or out.ragged())[0], subset.chosen)
+    return x.batch.call(
+        _rows_at, rows_of(x, out), (x.slot.ragged() or out.ragged())[0], subset.chosen
+    )
 
 
 class ChoosingLowering(PackedLowering):
