@@ -17,7 +17,6 @@ from .._core.checks import (
 )
 from .._core.dtypes import cast, float_dtype
 from .._core.runtime import has_values, is_eager_in_reverse_mode, is_free_to_read
-from .._kernels import dispatch
 from .._kernels.primitives.fill import fill
 from .costs import costs_on
 from .grouped_attention import restricted
@@ -101,17 +100,11 @@ def _attend(
     mask = query.new_ones(query.shape[::2], dtype=torch.bool) if mask is None else mask
     assert key_mask is not None
     may_look = is_free_to_read(mask) or (segments is not None and has_values(mask))
-    if (
-        may_look
-        and is_eager_in_reverse_mode()
-        and not dispatch.is_observed()
-        and query.numel()
-        and key.numel()
-    ):
+    if may_look and is_eager_in_reverse_mode() and query.numel() and key.numel():
         y = _skipping(query, key, value, mask, key_mask, bias, is_causal, segments, options)
         if y is not None:
             return y
-    if is_causal and is_shared and bias is None and segments is None and not dispatch.is_observed():
+    if is_causal and is_shared and bias is None and segments is None:
         return _causal(query, key, value, mask, options)
     return _dense(query, key, value, mask, key_mask, bias, is_causal, segments, is_shared, options)
 

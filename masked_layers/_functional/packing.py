@@ -21,7 +21,7 @@ from .._core.alignment import (
 from .._core.checks import as_size, check_choice, check_values, refuse_dtensor, resolve_dim
 from .._core.runtime import is_free_to_read, without_autocast
 from .._core.transfers import send
-from .._kernels import dispatch, shortcut
+from .._kernels import shortcut
 from .._kernels.primitives.fill import Fill, fill
 from .masks import PaddingSide, lengths_to_mask
 
@@ -103,7 +103,7 @@ def unpad(x: Tensor, mask: Tensor | None) -> Tensor:
     mask = as_bool(mask)
     from_left("mask", mask, x)
     mask = mask.expand(x.shape[: mask.ndim])
-    if 0 < mask.ndim < x.ndim and x.is_contiguous() and not dispatch.is_observed():
+    if 0 < mask.ndim < x.ndim and x.is_contiguous():
         # This copies whole rows, unlike indexing.
         return x.flatten(0, mask.ndim - 1).index_select(0, mask.flatten().nonzero().squeeze(1))
     return x[mask]
@@ -143,10 +143,6 @@ def repad(values: Tensor, mask: Tensor | None, value: Tensor | float = 0) -> Ten
     if isinstance(value, Tensor) and value.ndim == mask.ndim + len(row_shape):
         leading = value.shape[: mask.ndim]
         mask = mask.expand(leading) if fits(mask.shape, leading) else mask
-    if dispatch.is_observed() and not isinstance(value, Tensor):  # as in map_rows
-        padded = values.new_full((*mask.shape, *row_shape), value)
-        padded[mask] = values
-        return padded
     flat = mask.reshape(-1)
     if is_free_to_read(flat):
         rows = flat.nonzero().squeeze(1)

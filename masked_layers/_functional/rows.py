@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._core.transfers import send
-from .._kernels import dispatch
 
 
 class Rows(NamedTuple):
@@ -70,11 +69,6 @@ def map_rows(function: Callable[..., Tensor], mask: Tensor, *tensors: Tensor) ->
 
     `mask` has the tensors' leading shape. This reads its values, so an accelerator waits.
     """
-    if dispatch.is_observed():  # mask_model can follow a bool index, and no list of positions
-        packed = function(*(t[mask] for t in tensors))
-        result = packed.new_zeros((*mask.shape, *packed.shape[1:]))
-        result[mask] = packed
-        return result
     included = mask.flatten().nonzero().squeeze(1)
     if included.shape[0] == mask.numel():
         return function(*tensors)

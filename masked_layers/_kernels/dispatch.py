@@ -32,13 +32,6 @@ _CHANGED = (
 )
 
 enabled = {"cpu": True, "triton": False}
-# The first may take over a call, to see its result, and returns None otherwise.
-observers: list[Callable[["Primitive", Operands], Outputs]] = []
-
-
-def is_observed() -> bool:
-    """Whether mask_model is following the calls, in this thread or another."""
-    return not torch.compiler.is_compiling() and bool(observers)
 
 
 class Primitive:
@@ -81,10 +74,6 @@ class Primitive:
 
 
 def run(primitive: Primitive, operands: Operands) -> Outputs:
-    if observers and not torch.compiler.is_compiling():
-        for observer in observers[:1]:
-            if (result := observer(primitive, operands)) is not None:
-                return result
     if not runtime.is_eager_in_reverse_mode():
         return by_reference(primitive, operands)
     call = None

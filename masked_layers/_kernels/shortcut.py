@@ -45,7 +45,7 @@ def call(
         and type(x) in PLAIN_TYPES
         and x.is_cpu
         and dispatch.enabled["cpu"]
-        and not (dispatch.enabled["triton"] or dispatch.observers)
+        and not dispatch.enabled["triton"]
     ):
         try:
             memory = _memory(

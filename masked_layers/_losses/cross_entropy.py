@@ -13,7 +13,6 @@ from .._core.dtypes import cast, loss_dtype
 from .._core.runtime import has_values, is_eager_in_reverse_mode
 from .._core.slices import Slices
 from .._functional.rows import map_rows
-from .._kernels import dispatch
 from .._kernels.primitives.fill import fill
 from .._kernels.primitives.logsumexp import NegativeLogLikelihood
 from .._kernels.primitives.softmax import Softmax
@@ -199,7 +198,7 @@ def masked_linear_cross_entropy(
     if not (has_values(hidden) and has_values(mask)):
         return reduced(score(fill(hidden, mask, 0), mask, labels.target), reduction)
     given = [hidden, mask, labels.target]
-    is_reduced = reduction != "none" and torch.is_grad_enabled() and not dispatch.is_observed()
+    is_reduced = reduction != "none" and torch.is_grad_enabled()
     if can_chunk and is_reduced and mask.numel() > most:
         # A reduced loss is linear in the rows' losses, so each row's share is known beforehand.
         with saved_tensors_hooks(Tensor.detach, lambda x: x):
