@@ -44,7 +44,7 @@ def races(name: str, forwards: dict[str, Forward], learned: list[Tensor]) -> Ite
 
 def _sharing(stock: nn.Module, **options: object) -> nn.Module:
     twin = deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
-    return ml.mask_model(twin, **options, skip_padding=True)
+    return ml.mask_model(twin, **options)
 
 
 def _by_hand(run: Callable[[slice, int], Tensor], lengths: list[int]) -> dict[str, Forward]:

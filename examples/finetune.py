@@ -33,7 +33,7 @@ class Tuner(LightningModule):
 
     def __init__(self, model: nn.Module, learning_rate: float) -> None:
         super().__init__()
-        self.model = ml.mask_model(model, "attention_mask", skip_padding=True)
+        self.model = ml.mask_model(model, "attention_mask")
         self.learning_rate = learning_rate
         self.averaging, self.loss = ExactLossAveraging(), MaskedMeanMetric()
 

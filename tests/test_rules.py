@@ -183,7 +183,7 @@ def test_1_any_byte_but_zero_is_true(operation, byte, dtype, backend, device):
     [
         (MASK * 0.5, "weights="),
         (torch.where(MASK, 0.0, -math.inf), "mask == 0"),
-        (MASK * 2, "mask != 0"),
+        (MASK * 2, "documents.*mask != pad_id"),
         (torch.where(MASK, 1.0, math.nan), "only 0 and 1"),
     ],
     ids=["fraction", "additive", "ids", "nan"],

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
+from masked_layers._models.graph.packing import estimate
 
 from ..families import FAMILIES, VOCABULARY, tiny
 
@@ -43,31 +44,54 @@ def test_each_prompt_gets_its_own_logits(family, record_property):
     assert torch.equal(found.sequences[:, 11:], torch.cat([x.sequences[:, -4:] for x in wanted]))
 
 
+def slopes(model, loss):
+    weights = [x for x in model.parameters() if x.requires_grad]
+    return torch.cat(
+        [x.flatten() for x in torch.autograd.grad(loss, weights, materialize_grads=True)]
+    )
+
+
+def by_text(model, samples, labels):
+    """Returns the logits, the loss of all labels, and its gradient."""
+    results = [
+        model(input_ids=x[None], labels=y[None]) for x, y in zip(samples, labels, strict=True)
+    ]
+    # Some families score each token against its own label, and not the next.
+    first = torch.nn.functional.cross_entropy(results[0].logits[0], labels[0])
+    is_shifted = not (
+        torch.isclose(first, results[0].loss) or model.config.model_type == "prophetnet"
+    )
+    counts = [(y[int(is_shifted) :] != -100).sum() for y in labels]
+    loss = sum(own.loss * n for own, n in zip(results, counts, strict=True)) / sum(counts)
+    return torch.cat([own.logits[0] for own in results]), loss, slopes(model, loss)
+
+
 @each_family
 def test_a_training_step_gets_the_gradients_of_its_texts(family, record_property):
     model, samples = tiny(family).train(), texts(11, 3, 7)
-    weights = [x for x in model.parameters() if x.requires_grad]
-
-    def slopes(loss):
-        return torch.cat(
-            [x.flatten() for x in torch.autograd.grad(loss, weights, materialize_grads=True)]
-        )
-
-    def by_text():
-        results = [model(input_ids=x[None], labels=x[None]) for x in samples]
-        # Some families score each token against its own label, and not the next.
-        first = torch.nn.functional.cross_entropy(results[0].logits[0], samples[0])
-        is_shifted = not (torch.isclose(first, results[0].loss) or family == "prophetnet")
-        counts = [len(x) - is_shifted for x in samples]
-        loss = sum(own.loss * n for own, n in zip(results, counts, strict=True)) / sum(counts)
-        return [own.logits[0] for own in results], loss, slopes(loss)
-
-    logits, loss, wanted = oracle(by_text)
+    logits, loss, wanted = oracle(lambda: by_text(model, samples, samples))
     ml.mask_model(model, "attention_mask")
     for side in ("right", "left"):
         ids, mask = ml.pad_sequences(samples, padding_side=side)
         found = model(input_ids=ids, attention_mask=mask.long(), labels=ids.where(mask, -100))
-        assert_close(found.logits[mask], torch.cat(logits), rtol=1e-3, atol=1e-3)
+        assert_close(found.logits[mask], logits, rtol=1e-3, atol=1e-3)
         assert_close(found.loss, loss, rtol=1e-4, atol=1e-4)
-        assert (slopes(found.loss) - wanted).norm() < 1e-3 * wanted.norm()
+        assert (slopes(model, found.loss) - wanted).norm() < 1e-3 * wanted.norm()
+    record_property("route", ml.explain_masking(model).route)
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_answers_to_one_prompt_with_loss_only(family, record_property, monkeypatch):
+    monkeypatch.setattr(estimate, "_CHOOSING", 0)
+    model, (prompt, *answers) = tiny(family).train(), texts(8, 4, 2, 3)
+    samples = [torch.cat([prompt, own]) for own in answers]
+    labels = [torch.cat([torch.full_like(prompt, -100), own]) for own in answers]
+    _, loss, wanted = oracle(lambda: by_text(model, samples, labels))
+    row = {"input_ids": samples, "labels": labels}
+    row = {name: torch.cat(own)[None] for name, own in row.items()}
+    borders = torch.tensor([0, *map(len, samples)]).cumsum(0)
+    found = ml.mask_model(model, "attention_mask", loss_only=True)(**row, cu_seq_lens_q=borders)
+    assert_close(found.loss, loss, rtol=1e-4, atol=1e-4)
+    assert (slopes(model, found.loss) - wanted).norm() < 1e-3 * wanted.norm()
     record_property("route", ml.explain_masking(model).route)

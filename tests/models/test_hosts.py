@@ -323,10 +323,12 @@ def test_explain_masking_tells_the_route_its_cause_and_what_was_skipped():
         model(x, mask=mask)
         model.scale = 2.0
         model(x, mask=mask)
-    assert str(ml.explain_masking(model)).splitlines() == [
+    assert str(ml.explain_masking(model)).splitlines()[:-1] == [
         "route: graph (a captured graph, rewritten for the batch)",
         "graphs: 2, last captured after a change of Scaled.scale",
         "skipped: 38% of the padded batch's arithmetic",
+        "calls: 2 graph",
+        "captures: 1 after the first call, 1 after a change of Scaled.scale",
     ]
     model.scale = None
     model(x, mask=mask)

@@ -44,7 +44,7 @@ def off_the_cpu(model, variant):
     graph = building.capture(model, samples, 0, building.reach_of(model, samples, purpose), purpose)
     assert graph.serves((4,))
     with Calls() as calls:
-        (y,), (kept,), _ = graph.prepare(samples.lengths, [9], variant)(
+        (y,), (kept,), *_ = graph.prepare(samples.lengths, [9], variant)(
             samples.stacked(range(3), [9])
         )
     assert (y.shape, y.is_meta, kept.is_meta) == (x.shape, True, True)

@@ -135,8 +135,5 @@ def test_a_function_that_returns_a_loss_is_not_taken_for_each_samples_own_number
             return Summed.apply(super().forward(x))
 
     model, (x, mask) = Model(3, 3), pad([torch.randn(1, n, 3) for n in (4, 2)], [1])
-    wanted = model(x[mask])
-    try:
-        assert_close(ml.mask_model(model)(x, mask=mask), wanted)
-    except RuntimeError as error:
-        assert "no rule for Summed" in str(error)
+    with pytest.raises(RuntimeError, match="no rule for Summed"):
+        ml.mask_model(model)(x, mask=mask)

@@ -341,7 +341,7 @@ def test_the_check_runs_short_samples():
     lengths = queue.SimpleQueue()
     ml.mask_model(Model(run))(*pad(sequences((300, 200, 250)), [1]))
     first, _, *checked = (lengths.get() for _ in range(lengths.qsize()))
-    assert first == 300
+    assert first == 200
     assert len(checked) == 2
     assert max(checked) < 16
 

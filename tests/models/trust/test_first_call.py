@@ -244,8 +244,12 @@ def test_an_attribute_that_torch_derives_is_left_as_it_was(front):
     with pytest.warns(FutureWarning):
         model = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 2)))
     before = model[0].weight
-    front(model, {"mask": {"input": 1}})(torch.randn(2, 5, 4), mask=MASK)
+    masked, x = front(model, {"mask": {"input": 1}}), torch.randn(2, 5, 4)
+    masked(x, mask=MASK)
     assert model[0].weight is before
+    model[0](x)  # which derives it anew
+    masked(x, mask=MASK)
+    assert ml.explain_masking(masked).captures == {"the first call": 1}
 
 
 def test_a_mask_that_the_host_reads_reaches_no_assertion_on_the_device(monkeypatch):
