@@ -77,6 +77,16 @@ def test_the_positions_of_left_padding_are_no_documents():
     assert len(classify(ids, mask.long(), positions).logits) == 2
 
 
+@pytest.mark.parametrize(
+    ("positions", "count"),
+    [([0, 0, 0, 0], 1), ([0, 0, 1, 1], 1), ([2, 3, 1, 1], 1), ([2, 3, 2, 3], 2), ([7, 8, 0, 0], 3)],
+)
+def test_only_positions_that_count_and_restart_make_documents(positions, count):
+    model = transformers.LlamaForSequenceClassification(tiny("llama", pad_token_id=0).config)
+    ml.mask_model(model, "attention_mask")
+    assert len(model(texts(4)[0][None], position_ids=torch.tensor([positions])).logits) == count
+
+
 def test_an_output_without_positions_has_an_entry_for_each_document():
     stock = transformers.LlamaForSequenceClassification(tiny("llama", pad_token_id=0).config).eval()
     documents, labels = texts(6, 3, 4), torch.tensor([1, 0, 1])

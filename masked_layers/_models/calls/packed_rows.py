@@ -22,6 +22,17 @@ def _before(values: Tensor, is_included: Tensor) -> Tensor:
     return values.gather(1, torch.cat([places[:, :1], places[:, :-1]], 1))
 
 
+def _restarts(positions: Tensor, is_included: Tensor) -> Tensor:
+    """Positions that stand still, or fall back to several places, are a scheme of the user's own."""
+    is_later = is_included & (is_included.cumsum(1) > 1)
+    rises = positions > _before(positions, is_included)
+    first = positions.gather(1, is_included.long().argmax(1, keepdim=True))
+    start = positions.where(is_included, first).amin(1, keepdim=True)
+    falls = is_later & ~rises
+    is_counting = (is_later & rises).any() & (~falls | (positions == start)).all(1, keepdim=True)
+    return falls & is_counting & ((start == 0) | (start == first))
+
+
 def documents_in(given: Mapping[str, Any], name: str) -> Tensor | None:
     """Returns the documents' numbers `[N, L]` on the host, or None if no row has several."""
     tokens, mask = _tokens_of(given), given.get(name)
@@ -41,11 +52,8 @@ def documents_in(given: Mapping[str, Any], name: str) -> Tensor | None:
             is_first.view(-1)[borders[borders < is_first.numel()]] = True
         elif x.shape in (shape, (1, shape[1])) and not x.is_floating_point():
             own = x.cpu().expand(shape)
-            before = _before(own, is_included)
-            least = own.where(is_included, own.max()).amin(1, keepdim=True)
-            is_first |= is_included & (
-                (own <= before) & (own == least) if key == POSITIONS else own != before
-            )
+            is_other = own != _before(own, is_included)
+            is_first |= _restarts(own, is_included) if key == POSITIONS else is_other & is_included
     numbers = numbered(is_first, is_included)
     has_several = (numbers != numbers.amax(1, keepdim=True)) & is_included
     return numbers if has_several.any() else None
