@@ -151,7 +151,8 @@ class MaskedForward:
         try:
             # Within another masked model's rehearsal, a sample mostly comes without its padding.
             if not found or (is_rehearsing() and all(map(entry.reader.includes_all, found))):
-                result = entry.without_masking(given, positional)
+                run = functools.partial(entry.without_masking, given, positional)
+                result = Compilable(run) if is_compiled else run()
             else:
                 check_eager(self.model, found[0])
                 with settings.ledger.call():
