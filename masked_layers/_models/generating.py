@@ -79,10 +79,11 @@ class MaskedGenerate:
                     return self._run_together(prompts, covered)
                 except _OutgrownError as error:
                     why += f" beyond {error} tokens"
-                    if prompts.given.get("streamer") is not None:
+                    # To draw again for the texts that grew long would favour short ones.
+                    if prompts.given.get("streamer") is not None or prompts.option("do_sample"):
                         raise RuntimeError(
-                            f"mask_model cannot go on with this stream, since {why}. Generate for "
-                            "one prompt at a time."
+                            f"mask_model cannot go on sampling or streaming, since {why}. Generate "
+                            "for one prompt at a time."
                         ) from None
         return self._run_apart(prompts, why)
 

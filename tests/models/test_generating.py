@@ -194,6 +194,8 @@ def test_the_probe_follows_texts_that_grow_beyond_it(monkeypatch):
     stock, prompts = tiny("llama", rope_parameters=rope), texts((11, 2))
     model = masked(stock)
     assert assert_own_tokens(stock, prompts, model, max_new_tokens=4) == "plain"
+    with pytest.raises(RuntimeError, match="cannot go on sampling"):
+        model.generate(**batched(prompts), max_new_tokens=12, do_sample=True)
     assert assert_own_tokens(stock, prompts, model, max_new_tokens=12) == "loop"
     assert assert_own_tokens(stock, prompts, model, max_new_tokens=5) == "plain"
 

@@ -131,6 +131,9 @@ class Prompts:
             is_capped = option("max_length") or (limit and width + _DEFAULT_NEW_TOKENS > limit)
             if is_capped and option("max_new_tokens") is None:
                 return "max_length counts the padding"
+            may_outgrow = limit and max(self.lengths) + self.most_new_tokens() > limit
+            if may_outgrow and (option("do_sample") or self.given.get("streamer") is not None):
+                return "the texts may grow beyond max_position_embeddings"
             counting += ["min_length"] * (option("min_new_tokens") is None)
             counting += ["no_repeat_ngram_size", "bad_words_ids", "sequence_bias"]
             counting += ["watermarking_config", "exponential_decay_length_penalty", "penalty_alpha"]
