@@ -1,6 +1,7 @@
 """Short jobs from start to end, each in a fresh process, so that first calls and memory count."""
 
 import multiprocessing
+import os
 import resource
 import statistics
 import time
@@ -74,6 +75,10 @@ def _run(job: Any, device: torch.device, is_masked: bool, threads: int) -> Figur
 
 def compared(job: Any, device: torch.device, threads: int) -> list[dict[str, str]]:
     """The stock job and ours take turns, and the middle result of each counts."""
+    if hasattr(
+        os, "sched_setaffinity"
+    ):  # a child inherits the one core that OpenMP has bound us to
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         runs = [pool.apply(_run, (job, device, own, threads)) for own in (False, True) * PASSES]
     rows = []
