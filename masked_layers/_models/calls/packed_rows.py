@@ -23,7 +23,7 @@ def _before(values: Tensor, is_included: Tensor) -> Tensor:
 
 
 def _restarts(positions: Tensor, is_included: Tensor) -> Tensor:
-    """Positions that stand still, or fall back to several places, are a scheme of the user's own."""
+    """Positions that stand still, or fall back to several places, are the user's own scheme."""
     is_later = is_included & (is_included.cumsum(1) > 1)
     rises = positions > _before(positions, is_included)
     first = positions.gather(1, is_included.long().argmax(1, keepdim=True))
