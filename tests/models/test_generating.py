@@ -200,6 +200,14 @@ def test_the_probe_follows_texts_that_grow_beyond_it(monkeypatch):
     assert assert_own_tokens(stock, prompts, model, max_new_tokens=5) == "plain"
 
 
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
+@pytest.mark.parametrize("cache", ["static", None])
+def test_a_probe_between_two_steps_leaves_the_cache_alone(cache, family, monkeypatch):
+    monkeypatch.setattr(generating, "_AHEAD", 2)
+    options = {"max_new_tokens": 9, "cache_implementation": cache}
+    assert assert_own_tokens(tiny(family), texts((5, 3)), **options) == "plain"
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("family", "route"), [("qwen3", "plain"), ("bart", "loop")])
 def test_the_probe_is_sharp_in_any_precision(family, route, dtype):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import masked_layers as ml
+from masked_layers._models.graph.rules import attention
 
 from ..test_docs import DOWNLOADS, EXAMPLE, ROOT
 
@@ -181,3 +182,17 @@ def test_a_ctc_loss_in_training_is_that_of_the_unpadded_clips(skip_padding):
     ml.mask_model(model, "attention_mask", skip_padding=skip_padding)
     assert_close(model(x, mask.long(), labels=labels).loss, wanted, rtol=1e-3, atol=0)
     assert model.train()(x, mask.long(), labels=labels).loss.isfinite()  # with SpecAugment
+
+
+@pytest.mark.parametrize("ignores_the_mask", [False, True])
+def test_the_check_sees_an_ignored_mask_in_bfloat16(ignores_the_mask, monkeypatch):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        TEXTS, padding=True, return_tensors="pt"
+    )
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16)
+    if ignores_the_mask:
+        monkeypatch.setattr(attention, "_allowed", lambda *_: None)
+    with torch.no_grad():
+        ml.mask_model(model, "attention_mask", skip_padding=False)(**inputs)
+    assert ml.explain_masking(model).route == ("loop" if ignores_the_mask else "graph")
