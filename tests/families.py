@@ -65,7 +65,9 @@ def _shrunk(config):
             options[name] = 0.0
         elif name.endswith("_token_id") and value is not None:
             options[name] = {"pad_token_id": 0, "bos_token_id": 1}.get(name, 2)
-    options |= {"per_layer_config": None} if getattr(config, "per_layer_config", None) else {}
+    options |= (
+        {"per_layer_config": None} if count and getattr(config, "per_layer_config", None) else {}
+    )
     return options | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
 
 
