@@ -78,10 +78,6 @@ class RowChoices:
         return self._causal[1]
 
     @property
-    def read_in_part(self) -> set[Step]:
-        return set(self.unread.steps)
-
-    @property
     def shareable(self) -> set[Step]:
         return self._causal[0]
 

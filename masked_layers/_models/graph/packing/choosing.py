@@ -49,13 +49,13 @@ class ChoosingLowering(PackedLowering):
         self._choices, self._subsets = choices, dict[Expr | None, Data]()
         # For each step, the size of the rows that it reads in part, or None if it shares them.
         self._kinds: dict[Step, Expr | None] = {}
-        self._heads = heads_in(trace, choices.unread.steps) if variant.skips_unread else {}
+        read_in_part = choices.unread.steps if variant.skips_unread else {}
+        self._early = choices.unread.early if variant.skips_unread else set()
+        self._heads = heads_in(trace, read_in_part)
         if variant.shares_prefixes:
             self._kinds |= dict.fromkeys(choices.shareable)
-        if variant.skips_unread:
-            self._kinds |= choices.unread.steps
-            self.steps = sorted(trace.steps, key=lambda step: step not in choices.unread.early)
-        self._is_early = choices.unread.early if variant.skips_unread else set()
+        self._kinds |= read_in_part
+        self.steps = sorted(trace.steps, key=lambda step: step not in self._early)
 
     def _flags(self, pick: Step, size: Expr) -> Data:
         """Returns for each packed row whether the pick reads it."""
@@ -90,9 +90,9 @@ class ChoosingLowering(PackedLowering):
         batch.program.region = region
 
     def run(self, step: Step, arguments: dict[str, Any]) -> list[Value]:
-        if not self._subsets and step not in self._is_early:
+        if not self._subsets and step not in self._early:
             self._choose()
-        if step not in self._kinds or step in self._is_early:
+        if step not in self._kinds or step in self._early:
             return super().run(step, arguments)
         call, subset = Call(self.batch, step, arguments), self._subsets[self._kinds[step]]
         if (head := self._heads.get(step)) is None:

@@ -81,7 +81,7 @@ class Estimate:
     @functools.cached_property
     def _chosen_sums(self) -> list[Any]:
         """The work of the steps that could skip unread rows, and of those that could share rows."""
-        kinds = self._choices.read_in_part, self._choices.shareable
+        kinds = self._choices.unread.steps, self._choices.shareable
         return [sum(_work(step, self._costs) for step in steps if skips(step)) for steps in kinds]
 
     def _evaluate_chosen(self, lengths: Lengths) -> list[int]:
