@@ -4,7 +4,9 @@ Other threads get the stock function meanwhile. So does code that has kept a ref
 stand-in, such as a module that was imported in that time.
 """
 
+import ctypes
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -89,3 +91,23 @@ def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Itera
             if not _users[key] and type(table.get(name)) is _StandIn:
                 stand_in = table[name]
                 delattr(owner, name) if stand_in.is_inherited else put(stand_in.__wrapped__)
+
+
+if sys.version_info >= (3, 11):
+    _this_thread = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+    _suspend_tracing, _resume_tracing = (
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
+        for verb in ("Enter", "Leave")
+    )
+
+
+def untraced(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it unseen by this thread's trace function, under which Python runs at half its speed."""
+    if sys.version_info < (3, 11):
+        return function(*args)
+    thread = _this_thread()
+    try:
+        _suspend_tracing(thread)
+        return function(*args)
+    finally:
+        _resume_tracing(thread)

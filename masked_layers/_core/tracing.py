@@ -53,25 +53,28 @@ def overloads(name: str) -> list[Operator]:
     return [getattr(packet, own) for own in names if wanted in ("", own)]
 
 
+@functools.cache
+def _defaults(op: Operator) -> tuple[dict[str, Any], int]:
+    """Returns each argument's default, and how many go by position. Reading a schema is slow."""
+    declared = op._schema.arguments
+    return {a.name: a.default_value for a in declared}, sum(not a.kwarg_only for a in declared)
+
+
 def bound(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by its name, in the schema's order."""
-    return {
-        own.name: args[number] if number < len(args) else kwargs.get(own.name, own.default_value)
-        for number, own in enumerate(op._schema.arguments)
-    }
+    defaults, _ = _defaults(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def unbound(op: Operator, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The inverse of `bound`, without the keywords that have their default."""
-    declared = op._schema.arguments
-    keywords = {
-        own.name: arguments[own.name]
-        for own in declared
-        if own.kwarg_only and arguments[own.name] is not own.default_value
-    }
-    return [arguments[own.name] for own in declared if not own.kwarg_only], keywords
+    defaults, count = _defaults(op)
+    names = list(defaults)
+    keywords = {n: arguments[n] for n in names[count:] if arguments[n] is not defaults[n]}
+    return [arguments[name] for name in names[:count]], keywords
 
 
+@functools.cache
 def written_by(op: Operator) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
@@ -96,6 +99,7 @@ def out_of_place(op: Operator) -> Operator | None:
     return next((o for o in overloads(name) if form(o) == form(op) and not written_by(o)), None)
 
 
+@functools.cache
 def binding_of(op: Operator) -> Callable[..., Any]:
     """torch's Python function of that name, which starts in a third of the operator's time."""
     name = name_of(op)

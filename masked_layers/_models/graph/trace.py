@@ -1,7 +1,7 @@
 """What a capture leaves: the ATen calls of one sample, with sizes as expressions in its lengths."""
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ class Slot:
     present: Any = None  # while it is captured: the cell of a mask that is false in its holes
 
     def ragged(self) -> list[int]:
-        return [axis for axis, size in enumerate(self.shape) if isinstance(size, Expr)]
+        return [axis for axis, size in enumerate(self.shape) if type(size) is Expr]
 
     def ragged_sizes(self) -> list[Expr]:
         return [size for size in self.shape if isinstance(size, Expr)]
@@ -106,7 +106,7 @@ class Step:
     is_alone: bool = False  # whether it lies in a module that mask_model was told to run alone
 
     def operands(self) -> list[Slot]:
-        return [leaf for leaf in leaves(self.arguments.values()) if isinstance(leaf, Slot)]
+        return [leaf for leaf in leaves(self.arguments.values()) if type(leaf) is Slot]
 
 
 class Read(NamedTuple):
@@ -174,13 +174,15 @@ class Trace:
         return list(dict.fromkeys(slot for slot in used if slot.tensor is not None))
 
 
-def leaves(values: Any) -> Iterator[Any]:
+def leaves(values: Any) -> list[Any]:
     """Of an operator's arguments or results, which nest one list deep."""
+    found: list[Any] = []
     for value in values:
         if isinstance(value, (list, tuple)):
-            yield from value
+            found += value
         else:
-            yield value
+            found.append(value)
+    return found
 
 
 def map_arguments(function: Callable[[Any], Any], arguments: dict[str, Any]) -> dict[str, Any]:

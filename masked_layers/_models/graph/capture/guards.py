@@ -51,7 +51,7 @@ class Guards:
             self._guard(value if number else sizes.apply("not", value))
         elif self.is_recording:
             self._guard(sizes.apply("eq", value, number))
-            for (inner, _), (outer, _) in pairwise(islice(stack(), 6)):
+            for inner, outer in pairwise(islice(stack(), 6)):
                 is_asked = inner.f_code.co_name in ("__int__", "__float__", "__index__")
                 if is_asked:
                     self.note_conversion(outer)

@@ -158,7 +158,7 @@ class Holes:
     def _pool(self, name: str, x: Tensor, run: Run, divisor: Any) -> Any:
         present = self.present(x).to(x.dtype)
         if "max" in name:
-            share = next(leaves([run(present)]))
+            share = leaves([run(present)])[0]
             return self.note(run(self.filled(x, worst_value(x.dtype, True))), share > 0)
         is_present, y = run(present) > 0, run(self.filled(x))
         y = y if divisor else y / (1 - run(1 - present)).where(is_present, 1)
@@ -171,7 +171,7 @@ class Holes:
         if is_ragged(*[x.shape[axis] for axis in axes]) or (present != is_whole).any():
             raise self._recorder.refuse("it sorts, or takes a rank, along an axis that has a hole")
         result = run(**{"self": self.filled(x, 1)})
-        is_kept = next(leaves([result])).ndim == x.ndim
+        is_kept = leaves([result])[0].ndim == x.ndim
         return self.note(result, is_whole if is_kept else is_whole.squeeze(axes))
 
     def _by_rule(self, op: Operator, arguments: dict[str, Any], run: Run) -> Any:
@@ -222,7 +222,7 @@ class Holes:
 
     def _with_its_mask(self, result: Any, x: Tensor, mask: Tensor) -> Any:
         """For the step that was recorded last, whose rule leaves the holes out itself."""
-        steps, y = self._recorder.trace.steps, next(leaves([result]))
+        steps, y = self._recorder.trace.steps, leaves([result])[0]
         step = next(own for own in reversed(steps) if slot_of(y) in own.results)
         step.arguments["present"] = slot_of(mask)
         steps.append(steps.pop(steps.index(step)))

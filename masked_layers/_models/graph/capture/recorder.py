@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...._core import tracing
+from ...._core.patches import untraced
 from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._core.tracing import Operator, name_of
 from ...calls.alone import is_alone
@@ -23,9 +24,7 @@ from ..sizes import Expr
 from ..trace import BATCH, Marker, Selection, Slot, Source, Step, Trace, leaves, map_arguments
 from ..traced import Cell, Traced, is_alias, real_of, slot_of
 from . import writes
-from .frames import (
-    model_line,
-)
+from .frames import model_line
 from .guards import Guards
 from .opaque import record_opaque
 
@@ -175,6 +174,11 @@ class Recorder(Guards, tracing.DispatchMode):
     ) -> Any:
         if not isinstance(op, Operator):
             raise self.refuse(f"there is no rule for {op}")
+        if self._depth or op.namespace != "aten":
+            return self._take(op, args, kwargs)
+        return untraced(self._take, op, args, kwargs)
+
+    def _take(self, op: Operator, args: Sequence[Any], kwargs: Any) -> Any:
         name = name_of(op)
         if name in _ON_MEMORY:
             return self._on_memory(name, *args)

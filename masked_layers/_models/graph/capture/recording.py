@@ -1,7 +1,6 @@
 """Recording a model on one sample, or on copies of one."""
 
 import gc
-import traceback
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial, reduce
@@ -24,7 +23,7 @@ from ..kept import Kept
 from ..sizes import Expr, symbol
 from ..trace import BATCH, RefusalError, Source, Trace
 from .draws import DRAWS, draws_held_back
-from .frames import model_line
+from .frames import line_of
 from .functions import Functions
 from .gradients import gradient_and_value
 from .holes import Holes
@@ -174,10 +173,9 @@ def _record(
     except Exception as error:
         if any(map(runtime.is_out_of_memory, (error, error.__cause__ or error))):
             raise
-        line = model_line(reversed(list(traceback.walk_tb(error.__traceback__))[1:]))
         reason = str(error).strip().partition("\n")[0][:200]
         reason = f"with symbolic lengths it raises {type(error).__name__}: {reason}"
-        raise recorder.refusal or RefusalError(reason, line) from error
+        raise recorder.refusal or RefusalError(reason, line_of(error)) from error
     finally:
         recorder.is_recording = False
     if recorder.refusal is not None:
@@ -205,8 +203,9 @@ def _check_leftovers(found: Recording, recorder: Recorder, own: Rehearsal) -> No
     if own.has_drawn():
         raise RefusalError(DRAWS)
     recorder.written.clear()
-    if recorder.kept() is not None:
-        gc.collect()
+    for generation in range(3):  # a whole collection is slow, and most garbage here is young
+        if recorder.kept() is not None:
+            gc.collect(generation)
     if (line := recorder.kept()) is not None:
         reason = "an attribute or a hook keeps a tensor that a graph would not give it"
         raise RefusalError(reason, line)
