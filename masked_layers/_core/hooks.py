@@ -17,6 +17,7 @@ from .patches import intercepted
 _shared = nn.modules.module
 TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 SHARED_TABLES = tuple(getattr(_shared, f"_global{name}") for name in TABLES)
+_own_tables = operator.attrgetter(*TABLES)
 _FRAMEWORKS = ("torch.nn.", "torch.ao.", "torch.distributed.", "transformers.", "peft.")
 
 
@@ -113,6 +114,9 @@ def _put_away(offloader: Any, module: nn.Module, _: Any, result: Any) -> Any:
 
 def hooks_of(module: nn.Module) -> list[Hook]:
     """Returns all that a call of the module runs besides `inner_forward`, in order."""
+    has_none = not any((*SHARED_TABLES, *_own_tables(module), "_hf_hook" in vars(module)))
+    if has_none:
+        return []
     before, after = (list(_forward_hooks(module, name)) for name in (TABLES[1], TABLES[0]))
     if module._get_backward_hooks()[0] or module._get_backward_pre_hooks():
         before.append(Hook(module, None, Purpose.GRADIENT, True))

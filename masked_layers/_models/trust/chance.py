@@ -1,5 +1,6 @@
 """Operators that draw random numbers, with a fixed value in place of each draw."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ _FILLED = {"bernoulli", "uniform", "normal", "exponential", "random", "cauchy", 
 _FILLED |= {"geometric", "poisson", "_standard_gamma"}
 
 
+@functools.lru_cache(1024)
 def is_random(op: tracing.Operator) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 

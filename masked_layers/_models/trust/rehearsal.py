@@ -27,7 +27,7 @@ from .widening import HALVES, Widening
 Result = TypeVar("Result")
 
 RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-_TF32 = 2.0**-10
+_FLOAT32, _TF32 = 2.0**-23, 2.0**-10
 _WIDENED = 2.0**-18  # what follows from the lengths alone is still rounded to half precision
 
 _one_at_a_time = ForkSafeLock()  # or one rehearsal would save what another has changed
@@ -166,6 +166,8 @@ class Rehearsal:
         self._written |= {key: (before[key], State(own)) for key, own in places.items()}
 
     def note_precision(self, op: Any, y: Tensor) -> None:
+        if self.precision >= _FLOAT32 and y.dtype is torch.float32 and not y.is_cuda:
+            return
         is_widened = self.widening is not None and self.widening.is_complete and y.dtype in HALVES
         rounding = _WIDENED if is_widened else torch.finfo(y.dtype).eps
         self.precision = max(self.precision, rounding, _TF32 if uses_tf32(op, y) else 0)
@@ -223,8 +225,8 @@ class _Functions(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # which traces through a mode
             return func(*args, **kwargs or {})
         rehearsal, kwargs = self._rehearsal, kwargs or {}
-        if rehearsal.stand_ins:
-            args, kwargs = rehearsal.stand_ins.swapped((args, kwargs))
+        swapped = rehearsal.stand_ins.swapped
+        args, kwargs = swapped(args), kwargs and swapped(kwargs)
         if rehearsal.freezes_norms and func in norms.BATCH_NORMS:
             return (
                 args[1] if func is batch_norm_of else norms.NORMS[func](*args, **kwargs).input

@@ -12,6 +12,9 @@ from .ranks import is_sharded
 from .reach import Reach
 
 
+_NESTING = {list, tuple, dict}
+
+
 class Weight(NamedTuple):
     """A parameter or a buffer that lies in its table only while a module's call lasts."""
 
@@ -95,8 +98,11 @@ class StandIns:
 
     def swapped(self, value: Any) -> Any:
         """Returns a tensor, or the arguments of a torch function, with the stand-ins."""
-        if type(value) in (list, tuple):
-            return type(value)(map(self.swapped, value))
-        if type(value) is dict:
-            return {name: self.swapped(own) for name, own in value.items()}
-        return pair[1] if (pair := self._by_id.get(id(value))) else value
+        if (kind := type(value)) is dict:
+            return dict(zip(value, self.swapped([*value.values()]), strict=True)) if value else {}
+        if kind is not list and kind is not tuple:
+            return pair[1] if (pair := self._by_id.get(id(value))) else value
+        is_left = self._by_id.keys().isdisjoint(map(id, value))
+        if is_left and _NESTING.isdisjoint(map(type, value)):  # as in most calls
+            return value
+        return kind(map(self.swapped, value))
