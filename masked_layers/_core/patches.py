@@ -102,7 +102,7 @@ if sys.version_info >= (3, 11):
 
 
 def untraced(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls it unseen by this thread's trace function, under which Python runs at half its speed."""
+    """Calls it unseen by this thread's trace function, which halves Python's speed."""
     if sys.version_info < (3, 11):
         return function(*args)
     thread = _this_thread()

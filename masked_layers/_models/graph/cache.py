@@ -1,6 +1,7 @@
 """The records of one model: finding the one that holds for a call, and dropping outdated ones."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,8 +44,11 @@ class Records:
         self.cause: str | None = None  # of the latest record
         self.keeps_changing: str | None = None  # a cause of one record after another
 
+    def __iter__(self) -> Iterator[Known]:
+        return iter(self._known)
+
     def count_graphs(self) -> int:
-        return sum(len(known.graphs) for known in self._known)
+        return len({graph for known in self for graph in known.graphs})
 
     def find(self, form: Any) -> Known | None:
         self.keeps_changing = None

@@ -1,5 +1,6 @@
 """A captured graph: which lengths it serves, and running it on a batch."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -183,12 +184,14 @@ class Graph:
             found.append(for_a_compiler(counts, largest, device))
         return found
 
-    def absorbs(self, other: "Graph") -> bool:
-        """Whether this now also serves the length 1 that the other was captured for."""
+    def absorbing(self, other: "Graph") -> "Graph | None":
+        """Returns this graph for length 1 too, if the other, captured there, does the same."""
         is_alike = self.form.is_like(other.form) and not (self.kept or self.needs_the_host)
-        is_absorbed = is_alike and not other.needs_the_host and absorb(self.trace, other.trace)
-        self.serves.cache_clear()
-        return is_absorbed
+        if not is_alike or other.needs_the_host or not (trace := absorb(self.trace, other.trace)):
+            return None
+        wider = copy.copy(self)  # with the same programs
+        wider.trace, wider.serves = trace, functools.lru_cache(_MOST_REMEMBERED)(wider._serves)
+        return wider
 
     def statistics(self) -> list[Tensor]:
         """The buffers that a run moves."""

@@ -25,3 +25,6 @@ class Known:
     # For each graph, the calls in a row in which most samples failed a condition on values.
     misses: Mapping[Graph, int] = field(default_factory=dict)
     bar: RefusalError | None = None  # why nothing is captured for now
+
+    def verdicts_on(self, graph: Graph) -> dict[Variant, RefusalError | None]:
+        return {variant: fault for (own, variant), fault in self.verdicts.items() if own is graph}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core import runtime
-from ..calls.samples import Samples
+from ..calls.samples import Lengths, Samples
 from ..explanation import Ledger
 from ..trust.state import State
 from .building import Purpose, capture, reach_of
@@ -16,6 +16,7 @@ from .known import Known
 from .lowering import Variant
 from .plans import Part, Plan, Uncaptured, plan_for
 from .trace import RefusalError
+from .twins import does_the_same
 
 _MOST_MISSES = 3  # calls in a row in which a graph does not serve the values of most samples
 _TRACED = RefusalError("no graph can be captured or checked under torch.func or a tracer")
@@ -77,9 +78,23 @@ class Graphs:
             refusals = {**known.refusals, lengths: type(refusal)(refusal.reason, refusal.line)}
             return replace(known, refusals=refusals, state=_watching(known, known.graphs))
         _log.info("captured a graph at the lengths %s, after %s", list(lengths), self.records.cause)
-        is_absorbed = any(old.absorbs(graph) and old.serves(lengths) for old in known.graphs)
-        graphs = known.graphs if is_absorbed else (*known.graphs, graph)
-        return replace(known, graphs=graphs, state=_watching(known, graphs))
+        known = self._with_the_graph(known, graph, lengths)
+        return replace(known, state=_watching(known, known.graphs))
+
+    def _with_the_graph(self, known: Known, graph: Graph, lengths: Lengths) -> Known:
+        """A graph that is known already spares a new one its programs and their checks."""
+        for old in known.graphs:
+            if (wider := old.absorbing(graph)) is not None and wider.serves(lengths):
+                verdicts = {(wider, v): fault for v, fault in known.verdicts_on(old).items()}
+                graphs = tuple(wider if own is old else own for own in known.graphs)
+                return replace(known, graphs=graphs, verdicts={**known.verdicts, **verdicts})
+        for other in self.records:
+            for old in other.graphs:
+                if not any(other.verdicts_on(old).values()) and does_the_same(old, graph):
+                    passed = {(old, variant): None for variant in other.verdicts_on(old)}
+                    verdicts = {**known.verdicts, **passed}
+                    return replace(known, graphs=(*known.graphs, old), verdicts=verdicts)
+        return replace(known, graphs=(*known.graphs, graph))
 
     def _with_a_verdict(self, known: Known, samples: Samples, part: Part) -> Known:
         graph, variant, rows = part

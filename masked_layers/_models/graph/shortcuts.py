@@ -1,5 +1,6 @@
 """Much code has a shortcut for a length of 1. Where it changes nothing, one graph serves both."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .trace import Slot, Source, Trace, map_arguments
 _MOVING = {"clone", "contiguous", "reshape", "expand", "slice"}
 
 
-def _bytes_of(x: Tensor) -> bytes:
+def bytes_of(x: Tensor) -> bytes:
     return bytes(x.cpu().contiguous().view(-1).view(torch.uint8).tolist())
 
 
@@ -34,7 +35,7 @@ def _meaning(trace: Trace, numbers: dict[Any, int]) -> list[int]:
             return [names[value]]
         if value.source == Source.MODEL:
             return [number(id(value.tensor))]
-        return [number(value.dtype, value.example, _bytes_of(value.tensor))]
+        return [number(value.dtype, value.example, bytes_of(value.tensor))]
 
     names |= {slot: number("input", place) for place, slot in enumerate(trace.inputs)}
     draws = 0
@@ -66,23 +67,21 @@ def _meaning(trace: Trace, numbers: dict[Any, int]) -> list[int]:
     return list(map(plain, trace.outputs))
 
 
-def absorb(trace: Trace, short: Trace) -> bool:
-    """Let `trace` serve length 1, if `short`, which was captured there, does the same."""
+def absorb(trace: Trace, short: Trace) -> Trace | None:
+    """Returns `trace` for length 1 too, if `short`, which was captured there, does the same."""
     if list(short.lengths.values()) != [1] or any(
         own.reads or own.effects for own in (trace, short)
     ):
-        return False
+        return None
     (length,) = trace.lengths
     try:
         failed = [guard for guard in trace.guards if not sizes.evaluate(guard, {length: 1})]
         numbers: dict[Any, int] = {}
         is_same = _meaning(trace, numbers) == _meaning(short, numbers)
     except (ArithmeticError, ValueError):
-        return False
+        return None
     if not is_same or any(
         sizes.evaluate(guard, {length: length + 1}) is not True for guard in failed
     ):
-        return False
-    for guard in failed:
-        del trace.guards[guard]
-    return True
+        return None
+    return replace(trace, guards={g: line for g, line in trace.guards.items() if g not in failed})

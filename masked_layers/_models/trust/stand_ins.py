@@ -11,7 +11,6 @@ from .places import Form, is_dense
 from .ranks import is_sharded
 from .reach import Reach
 
-
 _NESTING = {list, tuple, dict}
 
 

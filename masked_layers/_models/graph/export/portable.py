@@ -88,7 +88,7 @@ class Captured(nn.Module):
             if len(samples.extents) == 1 and graph.serves((2,)) and not graph.serves((1,)):
                 with suppress(RefusalError, ModelError):
                     short = samples.with_values(_sample_at(samples, rows[0], (1,)))
-                    graph.absorbs(capture(model, short, 0, reach, purpose))
+                    graph = graph.absorbing(capture(model, short, 0, reach, purpose)) or graph
             ranges = lengths_served(
                 graph, lambda n: outputs_at(model, samples, rows[0], n, reach) is not None
             )
