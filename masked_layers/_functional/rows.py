@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.memory import select_rows
 from .._core.transfers import send
 
 
@@ -53,7 +54,7 @@ class _Unpack(torch.autograd.Function):
         ctx.rows = rows
         if not len(packed):
             return packed.new_zeros(len(rows.sources), *packed.shape[1:])
-        return packed.contiguous().index_select(0, rows.sources).index_fill_(0, rows.excluded, 0)
+        return select_rows(packed.contiguous(), rows.sources).index_fill_(0, rows.excluded, 0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
