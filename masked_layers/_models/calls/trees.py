@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -40,21 +41,21 @@ def mapped(
 
     An object is copied if something in it changes, and with `copies` in any case.
     """
+    return pytree.tree_map(partial(_visited, function, depth, copies), value)
 
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, (Tensor, int, float)):
-            return function(leaf)
-        if isinstance(leaf, slice):
-            return slice(*map(visit, (leaf.start, leaf.stop, leaf.step)))
-        if depth and holds_state(leaf):
-            inside = mapped(function, before := attributes_of(leaf), depth - 1, copies)
-            pairs = zip(pytree.tree_leaves(inside), pytree.tree_leaves(before), strict=False)
-            if copies or any(new is not old for new, old in pairs):
-                twin = copy.copy(leaf)
-                return leaf if twin is leaf else with_attributes(twin, inside)
-        return leaf
 
-    return pytree.tree_map(visit, value)
+def _visited(function: Callable[[Any], Any], depth: int, copies: bool, leaf: Any) -> Any:
+    if isinstance(leaf, (Tensor, int, float)):
+        return function(leaf)
+    if isinstance(leaf, slice):
+        return slice(*mapped(function, (leaf.start, leaf.stop, leaf.step), depth, copies))
+    if depth and holds_state(leaf):
+        inside = mapped(function, before := attributes_of(leaf), depth - 1, copies)
+        pairs = zip(pytree.tree_leaves(inside), pytree.tree_leaves(before), strict=False)
+        if copies or any(new is not old for new, old in pairs):
+            twin = copy.copy(leaf)
+            return leaf if twin is leaf else with_attributes(twin, inside)
+    return leaf
 
 
 def holders_in(value: Any, depth: int = _DEPTH) -> list[Any]:

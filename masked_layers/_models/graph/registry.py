@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..._core.symbols import value_of
 from ..._core.tracing import Operator, overloads, written_by
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -64,9 +65,19 @@ def is_one(size: Any) -> bool:
     return not is_ragged(size) and size == 1
 
 
+def is_identical(a: Any, b: Any) -> bool:
+    """Whether two sizes are one expression. Asking makes no guard."""
+    return value_of(a) == value_of(b)
+
+
+def is_equal(a: Any, b: Any) -> bool:
+    """As `a == b`, but quick in the usual case."""
+    return is_identical(a, b) or a == b
+
+
 def same(*sizes: Any) -> Any:
     """Sizes that torch needs to be equal."""
-    if any(size != sizes[0] for size in sizes[1:]):
+    if not all(is_equal(size, sizes[0]) for size in sizes[1:]):
         raise ValueError(f"The sizes {sizes} must be equal.")
     return min(sizes, key=is_ragged)
 
@@ -77,7 +88,7 @@ def broadcast(*shapes: Any) -> list[Any]:
         own = [shape[axis] for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]
         sizes.append(own[0] if own else 1)
         for size in own[1:]:
-            if size == sizes[-1]:
+            if is_equal(size, sizes[-1]):
                 sizes[-1] = same(sizes[-1], size)
             elif sizes[-1] == 1:
                 sizes[-1] = size

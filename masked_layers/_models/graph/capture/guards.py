@@ -38,6 +38,7 @@ class Guards:
         # The functions that look a size up, with their line, and those that also store under one.
         self.lookups, self.caches = dict[CodeType, str](), set[CodeType]()
         self._numbers = trace.lengths | {BATCH: count}  # of the example, by their symbols
+        self._sound_sizes: dict[tuple[sizes.Size, int], sizes.Size] = {}
 
     kind_of = staticmethod(sizes.kind_of)
     apply = staticmethod(sizes.apply)
@@ -129,7 +130,12 @@ class Guards:
         return self.settle(value_of(value)) if isinstance(value, SYMBOLIC) else value
 
     def _checked(self, size: Any, example: int, op: Operator) -> sizes.Size:
-        if self._example(size := value_of(size)) != example:
+        if (size := value_of(size), example) not in self._sound_sizes:
+            self._sound_sizes[size, example] = self._sound(size, example, op)
+        return self._sound_sizes[size, example]
+
+    def _sound(self, size: Any, example: int, op: Operator) -> sizes.Size:
+        if self._example(size) != example:
             raise self.refuse(f"the size of the result of {name_of(op)} is not {size}")
         if sizes.largest(size) is None:
             raise self.refuse(f"it makes an axis of size {size}, which has no known limit")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...._core.symbols import value_of
 from .. import sizes
-from ..registry import axes_of, is_one, is_ragged, rewrite, same, with_size
+from ..registry import axes_of, is_identical, is_one, is_ragged, rewrite, same, with_size
 
 aten = torch.ops.aten
 
@@ -92,10 +92,6 @@ def _bound(given: Any, size: Any) -> Any:
     return given if given <= size else size
 
 
-def _is_identical(a: Any, b: Any) -> bool:
-    return value_of(a) == value_of(b)
-
-
 @rewrite("slice.Tensor")
 def _slice(x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
     size, first = x.shape[dim], start if start is not None else 0
@@ -106,7 +102,7 @@ def _slice(x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
     last = _bound(last, size) if not _is_within(last, size) else last
     first = _bound(first, size) if is_ragged(first) or first < 0 else first
     first = first if first <= last else last
-    if dim >= 0 and _is_identical(first, start) and _is_identical(last, end):
+    if dim >= 0 and is_identical(first, start) and is_identical(last, end):
         return NotImplemented
     return aten.slice.Tensor(x, dim % x.ndim, first, last, step)
 
