@@ -5,7 +5,7 @@ values of masks, weights and indices are checked by a CPU kernel as it reads the
 where looking is free.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._core import runtime
 from .._core.alignment import as_bool, check_both_distributed, with_rank
+from .._core.runtime import PLAIN_TYPES
 from .cpu import launch as cpu
 from .cpu import library
 from .layout import Form
@@ -148,14 +149,14 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, primitive: Primitive, call: cpu.Call | None, *operands: Any) -> Outputs:
         result = _compute(primitive, call, operands)
-        if isinstance(result, tuple):
+        if type(result) is tuple:
             ctx.mark_non_differentiable(*result[1:])
         elif runtime.base_of(result) is not None:
             result = result.detach()  # autograd forbids changing a view made here in place
-        x, *others = operands
+        x, others = operands[0], operands[1:]
         if primitive.keeps == "result":
             x = result
-        elif primitive.keeps == "nothing" and not any(ctx.needs_input_grad[3:]):
+        elif primitive.keeps == "nothing" and True not in ctx.needs_input_grad[3:]:
             x = None
         ctx.save_for_backward(x, *others)
         ctx.made_by = (primitive, call, call.forms if call else forms_of(operands))
@@ -163,51 +164,67 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        (primitive, call, forms), saved, needs = (
-            ctx.made_by,
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-        )
-        for tensor, form in zip(saved, forms):  # noqa: B905
-            if tensor is not None and (
-                tensor.shape != form[0] or tensor.dtype != form[2] or (call and not tensor.is_cpu)
-            ):
-                raise RuntimeError(_CHANGED)
-        may_run = (
-            (runtime.is_undisturbed() or _is_only_observed())
-            and not torch.is_grad_enabled()
-            and (enabled["cpu"] if call else enabled["triton"] and not triton.failures)
-            and runtime.address(grad)
-        )
-        tensors = (*saved, grad)
-        run: Run = triton.run
-        if may_run and call:
-            key = (needs, *[t.stride() for t in tensors if t is not None])
-            if (known := call.gradients.get(key)) is not None:
-                return known.repeat(tensors, len(needs))
-            run = noted = cpu.NotedRun(tensors)
-        operands, names = (
-            (Form(*forms[0]), *saved[1:]) if saved[0] is None else saved,
-            primitive.operands,
-        )
-        wanted, found = [name for name, need in zip(names, needs[2:], strict=True) if need], None
-        if may_run and primitive.has_gradient_kernels(wanted, operands):
-            with suppress(triton.UnavailableError):
-                found = primitive.gradients(run, grad, wanted, *operands)
-        if found is None:
-            found = _reference_gradients(primitive, grad, wanted, operands)
-        gradients = (None, None, *[found[name] if name in wanted else None for name in names])
-        if may_run and call:
-            call.gradients[key] = noted.summary(gradients)
-        return gradients
+        (primitive, call, forms), tensors = ctx.made_by, (*ctx.saved_tensors, grad)
+        if not (call and enabled["cpu"] and runtime.is_undisturbed()) or torch.is_grad_enabled():
+            return _gradients(primitive, call, forms, ctx.needs_input_grad, tensors)
+        try:  # a pass like an earlier one needs no checks and no planning
+            key = (ctx.needs_input_grad, *forms_on_cpu(tensors))
+            if known := call.gradients.get(key):
+                return known.repeat(tensors)
+        except (RuntimeError, TypeError):  # the long way takes it, or explains what is wrong
+            key = None
+        return _gradients(primitive, call, forms, ctx.needs_input_grad, tensors, key)
 
 
 record = runtime.quick_apply(_Recorded)
 
 
-def _is_only_observed() -> bool:
-    """Whether at most a mode for torch functions is active, which need not see the kernels."""
-    return runtime.is_eager_in_reverse_mode() and not runtime.is_watched()
+def forms_on_cpu(tensors: Operands) -> list[Hashable]:
+    """Raises a `TypeError` unless each is None, or a plain tensor on the CPU."""
+    forms: list[Hashable] = []
+    for x in tensors:
+        if x is None:
+            forms.append(None)
+        elif type(x) in PLAIN_TYPES and x.is_cpu and not x.is_neg():
+            forms += x.shape, x.stride(), x.dtype
+        else:
+            raise TypeError
+    return forms
+
+
+def _gradients(
+    primitive: Primitive,
+    call: cpu.Call | None,
+    forms: Sequence[Any],
+    needs: Sequence[bool],
+    tensors: Operands,
+    key: Hashable = None,
+) -> tuple[Tensor | None, ...]:
+    """`tensors` are the saved ones and the result's gradient. Under a `key`, the pass is noted."""
+    *saved, grad = tensors
+    for tensor, form in zip(saved, forms, strict=True):
+        if tensor is not None and (
+            tensor.shape != form[0] or tensor.dtype != form[2] or (call and not tensor.is_cpu)
+        ):
+            raise RuntimeError(_CHANGED)
+    may_run = (
+        runtime.is_eager_in_reverse_mode()
+        and not (runtime.is_watched() or torch.is_grad_enabled())
+        and (enabled["cpu"] if call else enabled["triton"] and not triton.failures)
+        and runtime.address(grad)
+    )
+    noted, names = cpu.NotedRun(tensors), primitive.operands
+    operands = (Form(*forms[0]), *saved[1:]) if saved[0] is None else saved
+    wanted, found = [name for name, need in zip(names, needs[2:], strict=True) if need], None
+    if may_run and primitive.has_gradient_kernels(wanted, operands):
+        with suppress(triton.UnavailableError):
+            found = primitive.gradients(noted if call else triton.run, grad, wanted, *operands)
+    if found is None:
+        found = _reference_gradients(primitive, grad, wanted, operands)
+    gradients = (None, None, *[found[name] if name in wanted else None for name in names])
+    if may_run and call and key:
+        call.gradients[key] = noted.summary(gradients)
+    return gradients
 
 
 def _reference_gradients(

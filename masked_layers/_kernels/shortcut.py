@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from .._core import runtime
-from .._core.runtime import PLAIN_TYPES
 from . import dispatch
 from .cpu import launch as cpu
 from .cpu import library
-from .dispatch import Primitive
+from .dispatch import Primitive, enabled, forms_on_cpu
 
 # A primitive and its operands: x, the mask lined up, and at most one other.
 Described = tuple[Primitive, tuple[Tensor | None, ...]]
+
+_CPU_ONLY = {"cpu": True, "triton": False}
 
 
 class _Known(NamedTuple):
@@ -28,6 +29,7 @@ class _Known(NamedTuple):
     mask: Tensor | None  # what stands in for None
     ranks: tuple[int, int]  # of the mask and the other operand, once they are lined up
     place: int  # of the other operand
+    absent: tuple[None, ...]  # one for each operand after the mask
 
 
 @lru_cache(maxsize=4096, typed=True)  # typed, since the checks tell True from 1
@@ -40,17 +42,9 @@ def call(
 ) -> Tensor:
     """Run what `describe(x, mask, other, *options)` returns. It may only check and line up."""
     memory = None
-    if (
-        runtime.is_undisturbed()
-        and type(x) in PLAIN_TYPES
-        and x.is_cpu
-        and dispatch.enabled["cpu"]
-        and not dispatch.enabled["triton"]
-    ):
+    if runtime.is_undisturbed() and enabled == _CPU_ONLY:
         try:
-            memory = _memory(
-                describe, library.loaded, _form(x), _form(mask), _form(other), *options
-            )
+            memory = _memory(describe, library.loaded, *options, *forms_on_cpu((x, mask, other)))
             if memory and (result := _repeat(memory[0], x, mask, other)) is not None:
                 return result
         except (RuntimeError, TypeError):  # the long way takes it, or explains what is wrong
@@ -61,14 +55,6 @@ def call(
     if memory == [] and operands[0] is x:
         _remember(memory, primitive, operands, mask is None)
     return result
-
-
-def _form(tensor: Any) -> Hashable:
-    if tensor is None:
-        return None
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
-        raise TypeError
-    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _remember(
@@ -82,23 +68,25 @@ def _remember(
     place = next((i for i in range(2, len(operands)) if operands[i] is not None), 0)
     with torch.inference_mode(False):  # a later call may save it for backward
         mask = torch.ones_like(operands[1]) if includes_all else None
-    memory.append(_Known(primitive, planned, mask, (operands[1].ndim, operands[place].ndim), place))
+    ranks, absent = (operands[1].ndim, operands[place].ndim), (None,) * (len(operands) - 2)
+    memory.append(_Known(primitive, planned, mask, ranks, place, absent))
 
 
 def _repeat(known: _Known, x: Tensor, mask: Tensor | None, other: Tensor | None) -> Tensor | None:
     """None if the call has to go the long way."""
-    primitive, planned, stand_in, (mask_rank, other_rank), place = known
+    primitive, planned, stand_in, (mask_rank, other_rank), place, absent = known
     mask = stand_in if mask is None else mask
     assert mask is not None
     if not (torch.is_grad_enabled() and (x.requires_grad or (place and other.requires_grad))):  # type: ignore[union-attr]
         return cpu.execute(planned, (x, mask, other))
     if mask.requires_grad:
         return None
-    operands: list[Tensor | None] = [None] * len(primitive.operands)
-    if other is not None:
-        operands[place] = _lifted(other, other_rank)
-    operands[:2] = x, _lifted(mask, mask_rank)
-    return dispatch.record(primitive, planned, *operands)
+    if mask.ndim != mask_rank:
+        mask = _lifted(mask, mask_rank)
+    if other is None:
+        return dispatch.record(primitive, planned, x, mask, *absent)
+    others = *absent[: place - 2], _lifted(other, other_rank), *absent[place - 1 :]
+    return dispatch.record(primitive, planned, x, mask, *others)
 
 
 def _lifted(tensor: Tensor, rank: int) -> Tensor:

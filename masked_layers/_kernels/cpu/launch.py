@@ -1,6 +1,7 @@
 """Calling a compiled kernel."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -52,23 +53,19 @@ def execute(call: Call, inputs: Sequence[Any]) -> Any:
     return output if len(outputs) == 1 else tuple(outputs)
 
 
-def _executed(call: Call, inputs: Sequence[Any]) -> Any:
-    if (result := execute(call, inputs)) is None:
-        raise ValueError(BAD_VALUE)
-    return result
-
-
 class OneKernel(NamedTuple):
     """A backward pass that is one kernel on tensors at hand, so that it needs no more planning."""
 
     call: Call
-    sources: list[int]  # of its inputs, among those tensors
-    place: int  # of its output, among the gradients
+    sources: Callable[[Any], Sequence[Tensor]]  # picks its inputs from those tensors
+    before: tuple[None, ...]  # the gradients before its output
+    after: tuple[None, ...]
 
-    def repeat(self, tensors: Sequence[Tensor | None], count: int) -> tuple[Tensor | None, ...]:
-        gradients: list[Tensor | None] = [None] * count
-        gradients[self.place] = _executed(self.call, [tensors[i] for i in self.sources])
-        return tuple(gradients)
+    def repeat(self, tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        call, sources, before, after = self
+        if (gradient := execute(call, sources(tensors))) is None:
+            raise ValueError(BAD_VALUE)
+        return *before, gradient, *after
 
 
 class NotedRun:
@@ -82,8 +79,10 @@ class NotedRun:
         """If the kernel does not read `x`, its `Form` will do."""
         call, read = prepare(launch, inputs), inputs if launch.kernel.reads_x else inputs[1:]
         assert call is not None, "backward takes what forward took"
-        self._runs.append((call, read, _executed(call, read)))
-        return self._runs[-1][2]
+        if (result := execute(call, read)) is None:
+            raise ValueError(BAD_VALUE)
+        self._runs.append((call, read, result))
+        return result
 
     def summary(self, gradients: Sequence[Tensor | None]) -> OneKernel | None:
         places = [place for place, gradient in enumerate(gradients) if gradient is not None]
@@ -94,5 +93,7 @@ class NotedRun:
             [i for i, t in enumerate(self._tensors) if t is x] for x in read if x is not None
         ]
         # A tensor that stands in two places this time may be two tensors next time.
-        is_clear = all(len(found) == 1 for found in sources)
-        return OneKernel(call, [found[0] for found in sources], places[0]) if is_clear else None
+        if any(len(found) != 1 for found in sources):
+            return None
+        around = (None,) * places[0], (None,) * (len(gradients) - places[0] - 1)
+        return OneKernel(call, itemgetter(*[found[0] for found in sources]), *around)
