@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import masked_layers as ml
+from masked_layers._models.graph.packing import packed
 from masked_layers._models.graph.packing.estimate import Estimate
 
 from ...one_by_one import PACKINGS, assert_matches, packing, pad
@@ -73,3 +74,33 @@ def test_packed_pairs_may_be_transposed():
         batched = ml.masked_vmap(run, {"mask": {"x": (1, 2)}}, fullgraph=True)
         x, mask = pad(samples, [1, 2])
         assert_matches(batched(x, mask=mask.any(2)), [*map(run, samples)])
+
+
+def _scores(q, bias):
+    return q @ q.mT + bias
+
+
+SUMS = {
+    "twice": (lambda q, bias: (_scores(q, bias) + bias.mT).softmax(2), 2),
+    "read again": (lambda q, bias: (s := q @ q.mT).add(bias) * s, 0),
+    "returned": (lambda q, bias: ((s := q @ q.mT) + bias, s), 0),
+    "wider": (lambda q, bias: q @ q.mT + torch.cat([bias, -bias]), 0),
+    "kept for a gradient": (lambda q, bias: (q @ q.mT).softmax(2) + bias, 0),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", SUMS)
+def test_a_bias_goes_into_the_memory_of_scores_that_nothing_else_reads(name):
+    run, count = SUMS[name]
+
+    def model(q):
+        return run(q, (q[..., :1] - q[:, None, :, 1]).sin())
+
+    samples = [torch.randn(1, n, 3, dtype=torch.float64, requires_grad=True) for n in (7, 4)]
+    batched = ml.masked_vmap(model, {"mask": {"q": 1}}, fullgraph=True)
+    with packing("samples"), mock.patch.object(packed, "add_over", wraps=packed.add_over) as add:
+        batched(*pad(samples, [1]))
+        add.reset_mock()
+        assert_matches(batched(*pad(samples, [1])), [*map(model, samples)], samples)
+    assert add.call_count == count * len(samples)

@@ -133,5 +133,7 @@ def in_place(recorder: Recording, op: Operator, arguments: dict[str, Any]) -> An
         raise recorder.refuse("it writes under no_grad to a tensor that has a gradient")
     new = _new_value(recorder, op, arguments)
     if new is not x:
-        _write(recorder, x.cell, new.to(x.dtype).expand(x.shape))
+        new = new.to(x.dtype)
+        is_whole = new.cell.slot.shape == x.cell.slot.shape
+        _write(recorder, x.cell, new if is_whole else new.expand(x.shape))
     return x

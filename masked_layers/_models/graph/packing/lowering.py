@@ -4,8 +4,11 @@ A step that treats the positions of its padded axes apart runs once, on packed r
 runs on each sample, or by its rule on the padded batch where a call for each costs too much.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from ...sliding.cropped import convolve_samples
 from ...sliding.windows import Window
@@ -15,13 +18,14 @@ from ..rules.norms import mixes_samples
 from ..rules.opaque import OPAQUE
 from ..rules.windows import convolution_windows
 from ..sizes import Expr, rises
-from ..trace import Step, Trace, leaves, map_arguments
+from ..trace import Slot, Step, Trace, leaves, map_arguments
 from ..values import Call, Value
 from . import packed, varlen
 from .rowwise import WANTING_ROWS, needs_the_batch, rowwise_steps, skips
 from .values import Unpadded, each_of, has_rows, on_each, packing_for, rows_of
 
 _VIEWS = ("permute", "reshape", "contiguous")
+_FRESH = ("matmul", "add")  # whose result has its own memory, which their gradient does not read
 
 
 class PackedLowering(Lowering):
@@ -30,6 +34,8 @@ class PackedLowering(Lowering):
         self._uses_varlen, self._rowwise = variant.uses_varlen, rowwise_steps(trace)
         self._packs_all, self._gives_rows = variant.packs != "chosen", variant.gives_rows
         self._rowwise = self._rowwise if self._packs_all else set()
+        self._readers = Counter([*trace.outputs, *(x for s in trace.steps for x in s.operands())])
+        self._fresh: dict[Slot, int | None] = {}  # with their regions
         super().__init__(trace, variant)
         if self.batch.is_traced:
             self._rowwise = {step for step in self._rowwise if self._suits_a_tracer(step)}
@@ -71,7 +77,7 @@ class PackedLowering(Lowering):
         is_large = self._gives_rows and step.rule and len(step.results[0].ragged()) > 1
         is_large = is_large and any(x.is_batched for x in given)
         if (skips(step) or is_large) and self._is_by_sample and not needs_the_batch(step):
-            return self._on_each(call)
+            return self._on_each(step, call)
         return super().run(step, arguments)
 
     def call_on_rows(self, call: Call, total: Data, rows: Callable[[Value], Data]) -> list[Data]:
@@ -93,10 +99,21 @@ class PackedLowering(Lowering):
         parts = self.call_on_rows(call, total, lambda x: rows_of(x, call.out))
         return [Unpadded(self.batch, *pair) for pair in zip(call.results, parts, strict=True)]
 
-    def _on_each(self, call: Call) -> list[Value]:
+    def _may_add_over(self, step: Step) -> bool:
+        """An attention's scores are large, and a copy for each bias would take most of its time."""
+        if step.op is not torch.ops.aten.add.Tensor:
+            return False
+        x, (y,) = step.arguments["self"], step.results
+        is_spare = x in self._fresh and self._fresh[x] == step.region and self._readers[x] == 1
+        is_alike = (x.shape, x.dtype) == (y.shape, y.dtype)
+        return is_spare and is_alike and step.has_grad >= x.needs_grad
+
+    def _on_each(self, step: Step, call: Call) -> list[Value]:
         x, *rest = given = call.arguments.values()
         if call.name != "convolution" or not _can_lay_end_to_end(*given):
-            return on_each(call)
+            instead = packed.add_over if self._may_add_over(step) else None
+            self._fresh |= {call.out: step.region} if call.name in _FRESH else {}
+            return on_each(call, instead=instead)
         weight, bias, *options = rest
         (window,) = convolution_windows(weight.shape[2:], options)
         learned = weight.data, bias and bias.data

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._core.runtime import is_eager
 from ...._functional.boxes import place
 from .packings import Packing
 
@@ -96,6 +97,12 @@ def _own(value: Any, row: int) -> Any:
     if isinstance(value, Each):
         return value[row]
     return [_own(part, row) for part in value] if isinstance(value, list) else value
+
+
+def add_over(x: Tensor, other: Any, **options: Any) -> Tensor:
+    """As `torch.add`, in the memory of an `x` that nothing else reads."""
+    is_plain = is_eager() and type(x) is Tensor and type(other) is Tensor
+    return x.add_(other, **options) if is_plain else x.add(other, **options)
 
 
 def for_each(function: Callable[..., Any], count: int, args: Any, kwargs: Any) -> Each:

@@ -114,15 +114,15 @@ def for_each_sample(batch: Batch, value: Any) -> Any:
     return each_of(value) if isinstance(value, Value) else value
 
 
-def on_each(call: Call, *_: Any) -> list[Value]:
-    """Make the call once for each sample."""
+def on_each(call: Call, *_: Any, instead: Callable[..., Any] | None = None) -> list[Value]:
+    """Make the call once for each sample, or with its arguments call `instead`."""
     batch = call.batch
     if batch.is_portable:
         raise RefusalError(f"{call.name} over a padded axis runs on each sample")
     args, kwargs = tracing.unbound(
         call.op, map_arguments(functools.partial(for_each_sample, batch), call.arguments)
     )
-    function = batch.program.constant(tracing.binding_of(call.op))
+    function = batch.program.constant(instead or tracing.binding_of(call.op))
     y = batch.program.draw(packed.for_each, function, batch.count, args, kwargs)
     results: list[Value] = []
     for number, slot in enumerate(call.results):
