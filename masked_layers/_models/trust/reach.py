@@ -272,6 +272,7 @@ class Reach:
         if issubclass(kind, Tensor):
             if not (nn.parameter.is_lazy(value) or value.is_nested):
                 self.places.append(Form(name, value))
+                self._visit_attributes(name, value)  # where a quantised weight keeps its scale
         elif (stream := stream_of(name, value)) is not None:
             self.places.append(stream)
         elif numpy and issubclass(kind, numpy.ndarray):

@@ -59,6 +59,11 @@ def in_a_closure(_):
     return lambda x: x * scale, change
 
 
+def on_a_parameter(_):
+    weight = nn.Parameter(torch.ones(3))
+    return attribute_of(weight, lambda own: own.detach() * own.scale)
+
+
 def on_the_class(_):
     class Base(nn.Module):
         scale = 2.0
@@ -187,7 +192,14 @@ CHANGES = {
     ),
     **{
         case.__name__: case
-        for case in (in_a_closure, on_the_class, shadowed_later, in_a_hook, behind_a_method)
+        for case in (
+            in_a_closure,
+            on_a_parameter,
+            on_the_class,
+            shadowed_later,
+            in_a_hook,
+            behind_a_method,
+        )
     },
     **{
         case.__name__: case
