@@ -18,7 +18,7 @@ from ..._functional.normalization import batch_norm_of
 from . import norms, ranks
 from .chance import is_random, without_chance
 from .module_calls import Pass, call_module, with_fetched_dtypes
-from .places import Entry, Form, Place, Stream, Values
+from .places import Entry, Form, Place, Stream, Values, is_dense
 from .reach import Reach
 from .stand_ins import StandIns, is_plain
 from .state import State
@@ -27,6 +27,7 @@ from .widening import HALVES, Widening
 Result = TypeVar("Result")
 
 RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _FLOAT32, _TF32 = 2.0**-23, 2.0**-10
 _WIDENED = 2.0**-18  # what follows from the lengths alone is still rounded to half precision
 
@@ -53,7 +54,7 @@ class Rehearsal:
         self.has_collectives = False
         self.freezes_norms = False  # whether a batch norm treats the samples apart, for a check
         self.acting: set[Any] = set()  # the hooks that have run, and changed a value
-        self._held: dict[int, tuple[str, Tensor]] = {}  # the model's tensors, by their memory
+        self._held: dict[int, tuple[str, Tensor]] = {}  # the model's tensors, also by their memory
         self._searched = 0
         # For each that was written to: what it held before, and after this thread's last write.
         self._written: dict[int, tuple[State, State]] = {}
@@ -150,20 +151,35 @@ class Rehearsal:
                 before.restore()
         self._written.clear()
 
+    def _note_held(self, named: list[tuple[str, Tensor]]) -> None:
+        for name, x in named:
+            if _has_memory(x):
+                self._held[id(x)] = name, x
+                self._held.setdefault(id(x.untyped_storage()), (name, x))
+
     @contextmanager
     def writing(self, tensors: list[Any]) -> Iterator[None]:
-        new = [(p.name, p.tensor) for p in self.reach.places[self._searched :] if type(p) is Form]
-        new += [] if self._searched else [("a weight", x) for x in self.stand_ins.tensors()]
-        self._held = {id(x.untyped_storage()): (n, x) for n, x in new if is_plain(x)} | self._held
-        self._searched = len(self.reach.places)
-        found = [self._held.get(id(x.untyped_storage())) for x in tensors if is_plain(x)]
-        places = {id(own[1]): [Values(*own)] for own in found if own}
-        before = {
-            key: self._written[key][0] if key in self._written else State(own)
-            for key, own in places.items()
-        }
+        """Around a call that writes into these tensors, or gives them other memory."""
+        with tracing.unwatched():
+            new = self.reach.places[self._searched :]
+            self._note_held([(p.name, p.tensor) for p in new if type(p) is Form])
+            if not self._searched:
+                self._note_held([("a weight", x) for x in self.stand_ins.tensors()])
+            self._searched = len(self.reach.places)
+            keys = [
+                id(x if id(x) in self._held else x.untyped_storage())
+                for x in filter(_has_memory, tensors)
+            ]
+            found = [self._held[key] for key in keys if key in self._held]
+            places = {id(x): [Values(name, x)] for name, x in found}
+            before = {
+                key: self._written[key][0] if key in self._written else State(own)
+                for key, own in places.items()
+            }
         yield
-        self._written |= {key: (before[key], State(own)) for key, own in places.items()}
+        with tracing.unwatched():
+            self._written |= {key: (before[key], State(own)) for key, own in places.items()}
+            self._note_held(found)
 
     def note_precision(self, op: Any, y: Tensor) -> None:
         if self.precision >= _FLOAT32 and y.dtype is torch.float32 and not y.is_cuda:
@@ -171,6 +187,12 @@ class Rehearsal:
         is_widened = self.widening is not None and self.widening.is_complete and y.dtype in HALVES
         rounding = _WIDENED if is_widened else torch.finfo(y.dtype).eps
         self.precision = max(self.precision, rounding, _TF32 if uses_tf32(op, y) else 0)
+
+
+def _has_memory(x: Any) -> bool:
+    """A subclass that wraps other tensors has none of its own."""
+    is_wrapper = getattr(type(x), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
+    return isinstance(x, Tensor) and not is_wrapper and is_dense(x)
 
 
 def uses_tf32(op: Any, y: Tensor) -> bool:
@@ -239,6 +261,9 @@ class _Functions(TorchFunctionMode):
                 rehearsal.widening.is_complete = False
             place = 5 if type(args[3]) is bool else 6  # which is later for packed input
             return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
+        if func == _SET_DATA:  # which no dispatch mode sees
+            with rehearsal.writing([args[0]]):
+                return func(*args)
         if ranks.is_collective(func):
             rehearsal.has_collectives = True
             return ranks.as_the_only_rank(func, args, kwargs)

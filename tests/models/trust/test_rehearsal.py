@@ -122,3 +122,53 @@ def test_a_profiler_goes_on_after_a_capture():
         FRONTS["masked_vmap"](Leaving())(torch.randn(2, 5, 3), mask=MASK)
         afterwards()
     assert "afterwards" in {name for _, _, name in pstats.Stats(profile).stats}
+
+
+class Quantised(nn.Parameter):
+    """As the weights of bitsandbytes, which carry attributes."""
+
+
+class Changing(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.weight, self.codes = nn.Parameter(torch.ones(3)), Quantised(torch.ones(3), False)
+        self.total, self.codes.scale, self.scale = nn.Buffer(torch.ones(3)), 3.0, 1.0
+        self.change, self.is_new = change, True
+
+    def forward(self, x):
+        self.change(self)
+        return x * self.weight * self.codes * self.total * self.scale
+
+
+def _takes_the_scale(m):
+    if m.codes.scale is not None:
+        m.scale, m.codes.scale = m.codes.scale, None
+
+
+def _sets_data_once(m):
+    if m.is_new:
+        m.total.data, m.is_new = m.total.data.double() * 2, False
+
+
+def _sets_data_and_writes(m):
+    m.total.data = m.total.data * 2
+    m.total.data.add_(1)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    "change",
+    [
+        _takes_the_scale,
+        _sets_data_once,
+        _sets_data_and_writes,
+        lambda m: setattr(m.weight, "data", m.weight.data * 2),
+        lambda m: m.codes.data.mul_(2),
+    ],
+)
+def test_a_change_to_a_tensors_attributes_or_memory_happens_once_in_a_call(change):
+    stock, model = Changing(change), ml.mask_model(Changing(change), "mask")
+    x, mask = torch.randn(2, 4, 3), ml.lengths_to_mask([4, 2])
+    for _ in range(2):
+        assert_close(model(x, mask=mask), stock(x) * mask[..., None])
+        assert_close(model.state_dict(), stock.state_dict())
