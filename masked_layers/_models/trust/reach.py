@@ -151,6 +151,16 @@ class Reach:
             if name in code.co_names and not namespace.get("__name__", "").startswith(_LAYERS)
         ]
 
+    def globals(self) -> list[tuple[dict[str, Any], str, Any]]:
+        """Returns those that the model's code names, each as its table, its name and its value."""
+        return [
+            (place.table, name, value)
+            for place in self.places
+            if isinstance(place, Attributes) and place.owner is None
+            for name, value in list(place.table.items())
+            if place.watches(name)
+        ]
+
     def is_sharded(self) -> bool:
         """Whether a run gathers parameters from other ranks."""
         return any(is_sharded(module) for module in self.modules if module is not self._entered)

@@ -13,7 +13,6 @@ import torch
 
 from ...._core.patches import intercepted
 from ...._core.symbols import SYMBOLIC
-from ...trust.places import Attributes
 from ...trust.reach import CACHED, Reach
 from ..traced import Traced
 
@@ -140,11 +139,9 @@ def _replacements(reach: Reach) -> Iterator[tuple[dict[str, Any], str, Callable[
         if reach.has_named("arange") and (reach.has_named("np") or reach.has_named("numpy")):
             yield vars(numpy), "arange", torch.arange
             yield vars(torch), "from_numpy", lambda x: x
-    for place in reach.places:  # a cache would need one number to look up
-        if isinstance(place, Attributes) and place.owner is None:
-            for name, value in list(place.table.items()):
-                if type(value) is CACHED and place.watches(name):
-                    yield place.table, name, value.__wrapped__
+    for table, name, value in reach.globals():
+        if type(value) is CACHED:  # which would need one number to look up
+            yield table, name, value.__wrapped__
 
 
 def _hide(

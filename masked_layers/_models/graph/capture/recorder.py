@@ -24,6 +24,7 @@ from ..sizes import Expr
 from ..trace import BATCH, Marker, Selection, Slot, Source, Step, Trace, leaves, map_arguments
 from ..traced import Cell, Traced, is_alias, real_of, slot_of
 from . import writes
+from .flex import flex_attention
 from .frames import model_line
 from .guards import Guards
 from .opaque import record_opaque
@@ -172,6 +173,8 @@ class Recorder(Guards, tracing.DispatchMode):
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if not isinstance(op, Operator) and op.name() == "flex_attention":
+            return self._taken_apart(op, {}, flex_attention, args, kwargs or {})
         if not isinstance(op, Operator):
             raise self.refuse(f"there is no rule for {op}")
         if self._depth or op.namespace != "aten":
@@ -313,7 +316,7 @@ class Recorder(Guards, tracing.DispatchMode):
             raise self.refuse(str(error)) from error
         except RuntimeError as error:  # such as C++ that takes plain sizes only
             raise self.refuse(f"there is no rule for {op} with these arguments") from error
-        is_seen = self._depth == 1 or op.is_view  # by the model, or by a write
+        is_seen = self._depth == 1 or getattr(op, "is_view", False)  # by the model, or by a write
         return writes.as_in_torch(self, op, arguments, result) if is_seen else result
 
     def _for_step(self, value: Any) -> Any:

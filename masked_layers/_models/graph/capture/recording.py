@@ -23,6 +23,7 @@ from ..kept import Kept
 from ..sizes import Expr, symbol
 from ..trace import BATCH, RefusalError, Source, Trace
 from .draws import DRAWS, draws_held_back
+from .flex import dense_block_masks
 from .frames import line_of
 from .functions import Functions
 from .gradients import gradient_and_value
@@ -163,6 +164,7 @@ def _record(
             runtime.checkpoints_by(recorder.checkpointed),
             symbolic_python(conversions, reach),
             symbolic_einx(),
+            dense_block_masks(reach),
             draws_held_back(recorder.refuse),
             runtime.gradients_by(gradient_and_value),
             runtime.autograd_functions_by(on_function) if writes.is_plain else nullcontext(),

@@ -1,0 +1,75 @@
+"""Flex attention that leaves its scores as they are, as a call of scaled_dot_product_attention."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...._core.dtypes import work_dtype
+from ...._core.patches import intercepted
+from ...trust.reach import Reach
+
+_HOME = "torch.nn.attention.flex_attention"
+
+
+class _Dense(NamedTuple):
+    mask: Tensor
+
+
+def _block_mask(
+    _: Any, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, device: Any = None, **__: Any
+) -> Any:
+    """Sorting the blocks would fix their number, so it has only what flex_attention asks of it."""
+    home = sys.modules[_HOME]
+    mask = home.create_mask(mask_mod, B, H, Q_LEN, KV_LEN, device)
+    kind: Any = type("BlockMask", (home.BlockMask,), {"shape": property(lambda own: own.sizes)})
+    blocks = object.__new__(kind)
+    blocks.sizes, blocks.BLOCK_SIZE, blocks.as_tuple = mask.shape, (1, 1), lambda: (_Dense(mask),)
+    blocks.kv_num_blocks = SimpleNamespace(device=mask.device)
+    return blocks
+
+
+@contextmanager
+def dense_block_masks(reach: Reach) -> Iterator[None]:
+    """Stands in for create_block_mask, compiled or not, under each global name that it has."""
+    with ExitStack() as undo:
+        if (home := sys.modules.get(_HOME)) is not None:
+            stock = home.create_block_mask
+            for table, name, value in [*reach.globals(), (vars(home), "create_block_mask", stock)]:
+                if type(value) is FunctionType and stock in (value, vars(value).get("__wrapped__")):
+                    undo.enter_context(intercepted(table, name, _block_mask))
+        yield
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    blocks: tuple[Any, ...],
+    scale: float,
+    options: dict[str, Any],
+    *_: Any,
+) -> tuple[Tensor, ...]:
+    """Takes the arguments of torch's operator. Other scores would need all pairs in memory."""
+    score, place = query.new_zeros(()), query.new_zeros((), dtype=torch.long)
+    if score_mod(score, place, place, place, place) is not score:
+        raise NotImplementedError("its flex attention changes the scores")
+    mask = blocks[0].mask if isinstance(blocks[0], _Dense) else None
+    if mask is None and not (blocks[-1] is sys.modules[_HOME].noop_mask and blocks[:2] == (1, 1)):
+        raise NotImplementedError("its flex attention has a block mask that the call has not made")
+    groups = query.shape[1] // key.shape[1]
+    y = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=groups > 1)
+    # The graph drops these steps unless the model uses the statistics.
+    wide = work_dtype(query)
+    scores = query.to(wide) @ key.to(wide).repeat_interleave(groups, 1).mT * scale
+    scores = scores if mask is None else scores.where(mask, -math.inf)
+    unit = 1 if options.get("BACKEND") == "FLASH" else math.log(2)
+    results = y, scores.logsumexp(3) / unit, scores.amax(3) / unit
+    return results if "OUTPUT_MAX" in options else results[:2]

@@ -1,0 +1,74 @@
+"""Flex attention stays in the graph unless it changes the scores."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.testing import assert_close
+
+import masked_layers as ml
+
+from ...families import VOCABULARY, tiny
+from ...one_by_one import assert_matches, pad
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.every_case]
+
+compiled_block_mask = torch.compile(create_block_mask)
+
+
+@pytest.fixture(autouse=True)
+def without_the_compiler_or_gradients():
+    """On a CPU, flex attention has no backward."""
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize(("family", "route"), [("mistral", "graph"), ("gemma2", "loop")])
+def test_a_language_model(family, route):
+    stock = tiny(family).eval()
+    stock.set_attn_implementation("flex_attention")
+    model = ml.mask_model(copy.deepcopy(stock), "attention_mask")
+    texts = [torch.randint(3, VOCABULARY, [n]) for n in (140, 2, 19)]
+    ids, mask = ml.pad_sequences(texts, padding_side="left")
+    found = model(ids, mask.long()).logits
+    explained = ml.explain_masking(model)
+    assert (explained.route, explained.graphs) == (route, int(route == "graph")), explained
+    assert_close(found[mask], torch.cat([stock(x[None]).logits[0] for x in texts]))
+
+
+def by_sign(x):
+    """The first position sees no key."""
+    signs, length = x[:, 0, :, 0] > 0, x.shape[2]
+
+    def is_seen(b, h, query, key):
+        return (signs[b][query] == signs[b][key]) & (query + h > key)
+
+    return compiled_block_mask(is_seen, 1, 4, length, length, device="cpu")
+
+
+def by_hand(x):
+    blocks = torch.zeros(1, 1, 1, dtype=torch.int32), torch.zeros(1, 1, 1, 1, dtype=torch.int32)
+    return BlockMask.from_kv_blocks(*blocks, seq_lengths=(x.shape[2], x.shape[2]))
+
+
+def attend(x, blocks=None, **options):
+    return flex_attention(x, x[:, :2].cos(), x[:, 2:], None, blocks, enable_gqa=True, **options)
+
+
+PROGRAMS = {
+    "no mask": (attend, "graph"),
+    "a mask from values": (lambda x: attend(x, by_sign(x), scale=0.3), "graph"),
+    "statistics": (lambda x: attend(x, return_lse=True), "graph"),
+    "blocks by hand": (lambda x: attend(x, by_hand(x)), "loop"),
+    "blocks that it reads": (lambda x: x * by_sign(x).to_dense().sum(), "loop"),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program(name):
+    (run, route), samples = PROGRAMS[name], [torch.randn(1, 4, n, 16) for n in (150, 5, 9)]
+    batched = ml.masked_vmap(lambda x: run(x), {"mask": {"x": 2}})
+    assert_matches(batched(*pad(samples, [2])), [*map(run, samples)], rtol=1e-5, atol=1e-5)
+    explained = ml.explain_masking(batched)
+    assert (explained.route, explained.graphs) == (route, int(route == "graph")), explained
