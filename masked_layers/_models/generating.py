@@ -71,7 +71,11 @@ class MaskedGenerate:
             return result
 
     def _run(self, prompts: Prompts) -> Any:
-        if (why := prompts.why_apart()) is None:
+        why = prompts.why_apart()
+        # Prompts that cannot run apart go together for as long as that is right. Beams look ahead.
+        if generated.bar_to_groups(prompts) is None or (prompts.option("num_beams") or 1) > 1:
+            why = prompts.why_apart_if_long() or why
+        if why is None:
             width = max(prompts.lengths)
             why = f"{type(prompts.model).__name__} needs more than its attention mask"
             if covered := self._covered(prompts, width + min(prompts.most_new_tokens(), _AHEAD)):
@@ -138,12 +142,18 @@ class MaskedGenerate:
 
     def _run_together(self, prompts: Prompts, covered: int) -> Any:
         longest, new = max(prompts.lengths), prompts.most_new_tokens()
-        first_width = None
+        first_width, limit = None, prompts.greatest_width()
 
         def on_step(width: int) -> None:
             nonlocal covered, first_width
             first_width = first_width or width
             made = width - first_width + 1
+            if limit is not None and prompts.samples.widths[0] + made >= limit:
+                raise RuntimeError(
+                    "The texts have reached max_length, which counts the padding, and the prompts "
+                    f"cannot run apart, since {generated.bar_to_groups(prompts)}. Pass "
+                    "max_new_tokens instead."
+                )
             if longest + made >= covered and made < new and not prompts.has_an_encoder:
                 if (more := self._covered(prompts, longest + made + 1)) <= covered:
                     raise _OutgrownError(covered)

@@ -136,9 +136,30 @@ def test_a_callback_that_may_rely_on_the_batch_is_not_given_a_group():
     model, given = masked(tiny("llama")), batched(texts())
     stop = transformers.StoppingCriteriaList([lambda ids, _: ids[:, -1] >= 0])
     assert model.generate(**given, max_new_tokens=5, stopping_criteria=stop).shape[1] == 12
-    with pytest.raises(RuntimeError, match=r"max_length counts the padding.*stopping_criteria"):
-        model.generate(**given, max_length=14, stopping_criteria=stop)
-    assert "max_length" in ml.explain_masking(model).error
+    with pytest.raises(RuntimeError, match=r"ngram_size counts the padding.*stopping_criteria"):
+        model.generate(**given, max_new_tokens=5, no_repeat_ngram_size=2, stopping_criteria=stop)
+    assert "no_repeat_ngram_size" in ml.explain_masking(model).error
+
+
+@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "top_k": 1}])
+def test_such_a_callback_works_with_a_max_length_until_the_texts_reach_it(sampling):
+    stock, prompts = tiny("llama"), texts()
+    stop = transformers.StoppingCriteriaList(
+        [lambda ids, _: (ids[:, -1] >= 0) & (ids.shape[1] > 13)]
+    )
+    options = {"stopping_criteria": stop, "eos_token_id": None} | sampling
+    found = (model := masked(stock)).generate(**batched(prompts), max_length=15, **options)
+    wanted = [stock.generate(x[None], max_new_tokens=3, eos_token_id=None)[0, -3:] for x in prompts]
+    assert torch.equal(found[:, 11:], torch.stack(wanted))
+    with pytest.raises(RuntimeError, match=r"reached max_length.*stopping_criteria.*max_new"):
+        model.generate(**batched(prompts), max_length=13, **options)
+
+
+def test_transformers_own_callbacks_go_with_each_group():
+    stop = transformers.StoppingCriteriaList([transformers.EosTokenCriteria([*range(3, 12)])])
+    no_pairs = transformers.LogitsProcessorList([transformers.NoRepeatNGramLogitsProcessor(2)])
+    options = {"max_length": 14, "stopping_criteria": stop, "logits_processor": no_pairs}
+    assert assert_own_tokens(tiny("llama"), texts(), **options) == "loop"
 
 
 def test_assisted_generation():

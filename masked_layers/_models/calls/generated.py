@@ -9,14 +9,26 @@ from torch.nn import functional as F
 
 from .prompts import CALLBACKS, Prompts
 
+# transformers' callbacks that hold no row, column or state of one call.
+_FOR_ANY_TEXTS = """EosTokenCriteria StopStringCriteria TemperatureLogitsWarper TopKLogitsWarper
+    TopPLogitsWarper MinPLogitsWarper TypicalLogitsWarper EpsilonLogitsWarper EtaLogitsWarper
+    NoRepeatNGramLogitsProcessor NoBadWordsLogitsProcessor SequenceBiasLogitsProcessor
+    SuppressTokensLogitsProcessor InfNanRemoveLogitsProcessor LogitNormalization"""
+
+
+def _takes_any_texts(callback: Any) -> bool:
+    kind = type(callback)
+    return kind.__module__.startswith("transformers.") and kind.__name__ in _FOR_ANY_TEXTS.split()
+
 
 def bar_to_groups(prompts: Prompts) -> str | None:
     """Returns what would not be as in the batch."""
     given, samples = prompts.given, prompts.samples
     if any(int(cache.get_seq_length()) for cache in prompts.caches()):
         return "the cache that it is given holds the whole batch"
-    if names := [n for n in CALLBACKS if given.get(n) and samples.count > 1]:
-        return f"{names[0]} may rely on the rows and columns of the batch"
+    for name in CALLBACKS if samples.count > 1 else ():
+        if not all(map(_takes_any_texts, given.get(name) or ())):
+            return f"{name} may rely on the rows and columns of the batch"
     if names := [n for n in ("output_attentions", "output_hidden_states") if prompts.option(n)]:
         return f"{names[0]} needs one batch"
     if len(samples.masks) > 1:

@@ -125,15 +125,10 @@ class Prompts:
         if option("encoder_repetition_penalty") not in (None, 1):
             return "encoder_repetition_penalty counts the padding"
         if not self.has_an_encoder:
-            width, limit = self.samples.widths[0], self.position_limit()
-            if not all(len(own) and own[-1] == width - 1 for own in self.places[0]):
+            if not all(
+                len(own) and own[-1] == self.samples.widths[0] - 1 for own in self.places[0]
+            ):
                 return "a prompt ends in padding"
-            is_capped = option("max_length") or (limit and width + _DEFAULT_NEW_TOKENS > limit)
-            if is_capped and option("max_new_tokens") is None:
-                return "max_length counts the padding"
-            may_outgrow = limit and max(self.lengths) + self.most_new_tokens() > limit
-            if may_outgrow and (option("do_sample") or self.given.get("streamer") is not None):
-                return "the texts may grow beyond max_position_embeddings"
             counting += ["min_length"] * (option("min_new_tokens") is None)
             counting += ["no_repeat_ngram_size", "bad_words_ids", "sequence_bias"]
             counting += ["watermarking_config", "exponential_decay_length_penalty", "penalty_alpha"]
@@ -142,6 +137,24 @@ class Prompts:
         if self.samples.count == 1 and not self.caches():
             return "it is one prompt"
         return next((f"{name} counts the padding" for name in counting if option(name)), None)
+
+    def greatest_width(self) -> int | None:
+        """Returns a limit that generate sets on the padded texts, and not on their new tokens."""
+        if self.has_an_encoder or self.option("max_new_tokens") is not None:
+            return None
+        limit = self.position_limit()
+        is_near = limit and self.samples.widths[0] + _DEFAULT_NEW_TOKENS > limit
+        return self.option("max_length") or (limit if is_near else None)
+
+    def why_apart_if_long(self) -> str | None:
+        """Returns why the batch would be wrong, or be given up, if its texts grew long enough."""
+        if self.greatest_width() is not None:
+            return "max_length counts the padding"
+        limit = None if self.has_an_encoder else self.position_limit()
+        may_outgrow = limit and max(self.lengths) + self.most_new_tokens() > limit
+        if may_outgrow and (self.option("do_sample") or self.given.get("streamer") is not None):
+            return "the texts may grow beyond max_position_embeddings"
+        return None
 
     def taken(self, rows: Sequence[int], columns: Columns, masks: Columns) -> dict[str, Any]:
         """Returns the model's inputs for these prompts, made of these columns."""
