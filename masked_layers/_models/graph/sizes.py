@@ -4,7 +4,7 @@ An integer is kept as a linear sum of atoms, so that equal sizes have equal text
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from functools import cached_property, lru_cache, reduce
 from typing import Any
@@ -80,7 +80,7 @@ def _atom(operation: str, kind: type, *args: Any) -> Expr:
     return Expr(operation, args, kind, f" {_SIGNS[operation]} ".join(parts))
 
 
-def _terms(value: Size) -> Terms:
+def terms_of(value: Size) -> Terms:
     if not isinstance(value, Expr):
         return {1: int(value)} if value else {}
     is_sum = value.operation == "sum"
@@ -112,7 +112,7 @@ def _factors(value: Size) -> tuple[int, list[Expr]]:
     """A constant, and sums whose coefficients have no common divisor."""
     if not isinstance(value, Expr):
         return value, []
-    terms = _terms(value)
+    terms = terms_of(value)
     constant = math.gcd(*terms.values()) * (-1 if max(terms.values()) < 0 else 1)
     rest: Any = _sum({atom: count // constant for atom, count in terms.items()})
     return constant, list(rest.args) if rest.operation == "product" else [rest]
@@ -121,7 +121,7 @@ def _factors(value: Size) -> tuple[int, list[Expr]]:
 def _product(constant: int, factors: list[Expr]) -> Size:
     if len(factors) > 1:
         factors = [_atom("product", int, *sorted(factors, key=repr))]
-    return _sum(_combined((_terms(factors[0]), constant))) if factors else constant
+    return _sum(_combined((terms_of(factors[0]), constant))) if factors else constant
 
 
 def _multiply(a: Size, b: Size) -> Size:
@@ -142,8 +142,9 @@ def _floor_divide(a: Size, b: Size) -> Size:
         return a // b
     if b < 0:
         return _floor_divide(0 - a, -b)
-    terms = _terms(a)
-    if all(count < 0 for atom, count in terms.items() if atom != 1):
+    terms = terms_of(a)
+    left = [count for atom, count in terms.items() if atom != 1 and count % b]
+    if left and max(left) < 0:
         return 0 - _floor_divide(b - 1 - a, b)  # so that each atom rises with the length
     whole = _sum({atom: count // b for atom, count in terms.items()})
     rest = {atom: count % b for atom, count in terms.items() if count % b}
@@ -167,7 +168,7 @@ def _compare(operation: str, a: Size, b: Size) -> Any:
         return (low == high == 0) == (operation == "eq")
     if not is_equality and (low >= 0 or high < 0):
         return low >= 0
-    terms = _terms(difference)
+    terms = terms_of(difference)
     sides = [_sum({atom: max(sign * n, 0) for atom, n in terms.items()}) for sign in (1, -1)]
     if is_equality:
         sides.sort(key=lambda side: (not isinstance(side, Expr), repr(side)))
@@ -199,7 +200,7 @@ def _as_ratio(value: Any) -> tuple[Size, int] | None:
 def _on_integers(operation: str, a: Size, b: Size = 0) -> Any:
     """None where there is nothing to simplify."""
     if operation in ("add", "sub"):
-        return _sum(_combined((_terms(a), 1), (_terms(b), 1 if operation == "add" else -1)))
+        return _sum(_combined((terms_of(a), 1), (terms_of(b), 1 if operation == "add" else -1)))
     if operation in ("eq", "ne", "lt", "le", "gt", "ge"):
         return _compare(operation, a, b)
     if operation in ("min", "max"):
@@ -226,6 +227,8 @@ def _on_conditions(operation: str, a: Any, b: Any = None) -> Any:
     for known, other in ((a, b), (b, a)) if operation in ("and", "or") else ():
         if isinstance(known, bool) or known == other:
             return known if known is (operation == "or") else other
+    if operation in ("and", "or") and apply("not", a) == b:
+        return operation == "or"
     return None
 
 
@@ -270,13 +273,20 @@ def evaluate(value: Any, given: Mapping[Expr, Any], run: Callable[..., Any] = ap
     if value.operation == "sum":
         parts = [
             count if atom == 1 else _scaled(evaluate(atom, given, run), count, run)
-            for atom, count in _terms(value).items()
+            for atom, count in terms_of(value).items()
         ]
         return reduce(lambda a, b: run("add", a, b), parts)
     parts = [evaluate(arg, given, run) for arg in value.args]
     if value.operation == "product":
         return reduce(lambda a, b: run("mul", a, b), parts)
     return run(value.operation, *parts)
+
+
+def all_hold(conditions: Iterable[Any], given: Mapping[Expr, int]) -> bool:
+    try:
+        return all(evaluate(condition, given) for condition in conditions)
+    except (ArithmeticError, ValueError):
+        return False
 
 
 def _scaled(value: Any, factor: int, run: Callable[..., Any]) -> Any:
@@ -287,7 +297,7 @@ def _envelope(value: Size) -> tuple[Terms, Fraction, Fraction]:
     """A sum with no division by a constant, and how far below and above it `value` may lie."""
     total: dict[Any, Any] = {}
     low, high = Fraction(), Fraction()
-    for atom, count in _terms(value).items():
+    for atom, count in terms_of(value).items():
         terms, ends = {atom: Fraction(1)}, [Fraction(), Fraction()]
         if atom != 1 and atom.operation == "floordiv" and isinstance(atom.args[1], int):
             (inner, below, above), divisor = _envelope(atom.args[0]), atom.args[1]
@@ -303,7 +313,7 @@ def bounds(value: Size) -> tuple[Any, Any]:
     """Between which an integer lies at every length. They may be infinite."""
     if not isinstance(value, Expr):
         return value, value
-    for atom, count in _terms(value).items():
+    for atom, count in terms_of(value).items():
         if atom != 1 and atom.operation in ("min", "max") and atom.kind is int:
             ends = [bounds(value + (arg - atom) * count) for arg in atom.args]
             pick = min if (atom.operation == "min") == (count > 0) else max
@@ -339,12 +349,20 @@ def rises(value: Any) -> bool:
         return True
     operation, args = value.operation, value.args
     if operation == "sum":
-        return all(atom == 1 or (n > 0 and rises(atom)) for atom, n in _terms(value).items())
+        return all(atom == 1 or (n > 0 and rises(atom)) for atom, n in terms_of(value).items())
     if operation in ("mul", "truediv", "floordiv", "pow", "sub"):
         own, constant = args[::-1] if operation == "mul" and isinstance(args[1], Expr) else args
         return not isinstance(constant, Expr) and constant > 0 and rises(own)
     keeps_order = {"product", "add", "min", "max", "float", "sqrt", "log2", *_ROUNDINGS}
     return operation in keeps_order and all(map(rises, args))
+
+
+def comes_and_goes(condition: Expr) -> bool:
+    """Whether it compares what stays within limits at all lengths, as a remainder does."""
+    if condition.operation in ("and", "or", "not"):
+        return any(map(comes_and_goes, condition.args))
+    is_whole = all(kind_of(side) is int for side in condition.args)
+    return is_whole and all(map(math.isfinite, bounds(condition.args[0] - condition.args[1])))
 
 
 @lru_cache(2**12, typed=True)
@@ -359,7 +377,7 @@ def largest(size: Size) -> Size | None:
             return None
         if end == -math.inf:
             return None
-        kept.append((_terms(end), count))
+        kept.append((terms_of(end), count))
     total = _combined(*kept, ({1: constant}, 1))
     divisor = math.lcm(*[Fraction(count).denominator for count in total.values()])
     return _floor_divide(_sum({atom: int(n * divisor) for atom, n in total.items()}), divisor)
