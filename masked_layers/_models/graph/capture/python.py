@@ -5,14 +5,14 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import CodeType, FrameType
+from functools import partial, reduce
+from types import FrameType
 from typing import Any
 
 import torch
 
 from ...._core.patches import intercepted
-from ...._core.symbols import SYMBOLIC
+from ...._core.symbols import SYMBOLIC, value_of
 from ...trust.reach import CACHED, Reach
 from ..traced import Traced
 
@@ -22,7 +22,7 @@ class Conversion:
 
     def __init__(self, frame: FrameType) -> None:
         self.namespace = frame.f_globals
-        self.line: tuple[CodeType, int] = frame.f_code, frame.f_lineno
+        self.line = frame.f_code.co_filename, frame.f_lineno
 
     def __hash__(self) -> int:
         return hash(self.line)
@@ -68,6 +68,21 @@ def _len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, Traced) and value.ndim else len(value)
 
 
+def _extreme(stock: Callable[..., Any], of_sizes: Callable[..., Any]) -> Callable[..., Any]:
+    """`min` or `max`. To ask which of two padded axes is longer would halve what a graph serves."""
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        items = args[0] if len(args) == 1 else args
+        if type(items) in (tuple, list, torch.Size) and {*map(type, items)} == {torch.SymInt}:
+            symbols = {getattr(value_of(size), "symbols", None) for size in items}
+            if len(symbols) > 1 and not kwargs:
+                return reduce(of_sizes, items)
+        return stock(*args, **kwargs)
+
+    extreme.__name__ = stock.__name__
+    return extreme
+
+
 class _StandIn(type):
     """For a built-in class, which it is in all but what a call of it does."""
 
@@ -99,21 +114,24 @@ _CONVERTING = {
     "range": _stand_in(_range, range),
 }
 # Nothing tells a size that it is asked these, so all of the model's code that names one gets ours.
-_ASKING = {"type": _stand_in(_type, type), "isinstance": _isinstance, "len": _len}
+_ASKING: dict[str, Any] = {"type": _stand_in(_type, type), "isinstance": _isinstance, "len": _len}
+_ASKING |= {"min": _extreme(min, torch.sym_min), "max": _extreme(max, torch.sym_max)}
 
 
 class _PrivateName(str):
     """The name of a global that only some lines find, and only in the thread that made it."""
 
     thread: int
-    lines: Collection[tuple[CodeType, int | None]]  # None for each line
+    lines: Collection[tuple[str, int | None]]  # None for each line of a file
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
         if threading.get_ident() != self.thread or not str.__eq__(self, other):
             return False
         frame = sys._getframe(1)
-        return any((frame.f_code, line) in self.lines for line in (frame.f_lineno, None))
+        return any(
+            (frame.f_code.co_filename, line) in self.lines for line in (frame.f_lineno, None)
+        )
 
 
 def _symbolic_log(number: Any, base: float = math.e) -> Any:
@@ -165,6 +183,6 @@ def symbolic_python(conversions: Collection[Conversion], reach: Reach) -> Iterat
             _hide(undo, name, stand_in, [own.namespace for own in conversions], lines)
         for name, function in _ASKING.items():
             asking = reach.code_that_names(name)
-            lines = {(code, None) for code, _ in asking}
+            lines = {(code.co_filename, None) for code, _ in asking}
             _hide(undo, name, function, [namespace for _, namespace in asking], lines)
         yield
