@@ -129,6 +129,7 @@ class Trace:
     effects: list[Step] = field(default_factory=list)  # such as a batch norm's on its buffers
     guards: dict[Expr, str] = field(default_factory=dict)  # conditions, and the model's line
     conversions: set[Any] = field(default_factory=set)  # the lines that made a size a plain number
+    branches: list[Any] = field(default_factory=list)  # the lines that may pad only if needed
     reads: dict[Expr, Read] = field(default_factory=dict)  # by their symbols, in order
     value_guards: dict[Expr, str] = field(default_factory=dict)  # the conditions on those
     branch: RefusalError | None = None  # the first of those that only picks one of several ways

@@ -1,7 +1,8 @@
 """The tensors that a model holds while it is being captured."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,8 @@ class Cell:
     view: Callable[[Tensor], Tensor] | None = None  # makes it of its parent
     made_by: tuple[str, list[Any]] = ("", [])  # the view's operator and other arguments
     version: int = 0  # how many writes to its memory `slot` has seen
+    # The cells that share its memory at some lengths only.
+    twins: list["weakref.ref[Cell]"] = field(default_factory=list)
 
     def root(self) -> "Cell":
         return self if self.parent is None else self.parent.root()

@@ -161,6 +161,9 @@ class Reach:
             if place.watches(name)
         ]
 
+    def functions(self) -> list[types.FunctionType]:
+        return [own for own in self._seen.values() if type(own) is types.FunctionType]
+
     def is_sharded(self) -> bool:
         """Whether a run gathers parameters from other ranks."""
         return any(is_sharded(module) for module in self.modules if module is not self._entered)

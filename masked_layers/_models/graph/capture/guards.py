@@ -1,5 +1,7 @@
 """The numbers of a model that is being captured. A question about one becomes a guard."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice, pairwise
 from types import CodeType, FrameType
 from typing import Any
@@ -37,8 +39,9 @@ class Guards:
         self.refusal: RefusalError | None = None  # the first, since the model may catch it
         # The functions that look a size up, with their line, and those that also store under one.
         self.lookups, self.caches = dict[CodeType, str](), set[CodeType]()
-        self._numbers = trace.lengths | {BATCH: count}  # of the example, by their symbols
+        self.numbers = trace.lengths | {BATCH: count}  # of the example, by their symbols
         self._sound_sizes: dict[tuple[sizes.Size, int], sizes.Size] = {}
+        self._answers: dict[Expr, bool] | None = None  # while other lengths are supposed
 
     kind_of = staticmethod(sizes.kind_of)
     apply = staticmethod(sizes.apply)
@@ -48,15 +51,65 @@ class Guards:
 
     def settle(self, value: Expr) -> Any:
         number = self._example(value)
-        if self.is_recording and value.kind is bool:
-            self._guard(value if number else sizes.apply("not", value))
-        elif self.is_recording:
-            self._guard(sizes.apply("eq", value, number))
+        if not self.is_recording:
+            return number
+        if value.kind is bool:
+            condition = value if number else sizes.apply("not", value)
+        else:
+            condition = sizes.apply("eq", value, number)
             for inner, outer in pairwise(islice(stack(), 6)):
-                is_asked = inner.f_code.co_name in ("__int__", "__float__", "__index__")
-                if is_asked:
+                if inner.f_code.co_name in ("__int__", "__float__", "__index__"):
                     self.note_conversion(outer)
+        if self._answers is None:
+            self._note_branch(value)
+            self.require(condition)
+        elif value.kind is bool and not self.trace.is_from_values(value):
+            self._answers.setdefault(condition, not is_within_torch())
+        else:
+            raise self.refuse("a branch on a length needs a plain number")
         return number
+
+    def _note_branch(self, condition: Expr) -> None:
+        """A limit on the length is rarely about padding, and each note costs a capture."""
+        if condition.kind is not bool or not condition.symbols <= self.trace.lengths.keys():
+            return
+        frame = model_frame()
+        while frame.f_code.co_name.endswith(("comp>", "<genexpr>")) and frame.f_back:
+            frame = frame.f_back
+        may_pad = sizes.comes_and_goes(condition) or "pad" in frame.f_code.co_names
+        if may_pad and not is_within_torch():
+            self.trace.branches.append((frame.f_code, frame.f_lineno))
+
+    @contextmanager
+    def unless_it_fails(self) -> Iterator[Callable[[], None]]:
+        """An error takes back what has been recorded within. So does the function that it gives."""
+        trace, known = self.trace, (self.refusal, dict(self._sound_sizes))
+        count, guards = len(trace.steps), dict(trace.guards)
+
+        def undo() -> None:
+            del trace.steps[count:]
+            trace.guards, (self.refusal, self._sound_sizes) = guards, known
+
+        try:
+            yield undo
+        except Exception:
+            undo()
+            raise
+
+    @contextmanager
+    def supposing(self, numbers: dict[Expr, int], answers: dict[Expr, bool]) -> Iterator[None]:
+        """Records as for other lengths, and takes it all back.
+
+        `answers` gets what was found to hold, each with whether the model itself has asked.
+        """
+        own, self.numbers, self._answers = self.numbers, numbers, answers
+        try:
+            with self.unless_it_fails() as undo:
+                self._sound_sizes = {}
+                yield
+                undo()
+        finally:
+            self.numbers, self._answers = own, None
 
     def note_conversion(self, frame: FrameType) -> None:
         is_built_in = not {"int", "float", "range"}.isdisjoint(frame.f_code.co_names)
@@ -75,9 +128,9 @@ class Guards:
         return True
 
     def _example(self, value: Any) -> Any:
-        return sizes.evaluate(value, self._numbers)
+        return sizes.evaluate(value, self.numbers)
 
-    def _guard(self, condition: Any) -> None:
+    def require(self, condition: Any) -> None:
         trace = self.trace
         is_on_values = trace.is_from_values(condition)
         guards = trace.value_guards if is_on_values else trace.guards
@@ -120,7 +173,7 @@ class Guards:
             op, line = aten._local_scalar_dense.default, model_line()
             step = Step(op, {"self": slot}, [], False, line, selection=self.selection)
             trace.steps.append(step)
-            trace.reads[symbol], self._numbers[symbol] = (
+            trace.reads[symbol], self.numbers[symbol] = (
                 Read(step, int(number), is_truth),
                 int(number),
             )

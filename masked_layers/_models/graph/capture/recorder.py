@@ -31,7 +31,7 @@ from .opaque import record_opaque
 
 aten = torch.ops.aten
 _FROM_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_ON_MEMORY = {
+ON_MEMORY = {
     "is_contiguous",
     "sym_is_contiguous",
     "is_strides_like_format",
@@ -183,7 +183,7 @@ class Recorder(Guards, tracing.DispatchMode):
 
     def _take(self, op: Operator, args: Sequence[Any], kwargs: Any) -> Any:
         name = name_of(op)
-        if name in _ON_MEMORY:
+        if name in ON_MEMORY:
             return self._on_memory(name, *args)
         if name == "lift_fresh":  # as torch.tensor() makes
             is_new = not isinstance(args[0], Traced)
@@ -294,10 +294,10 @@ class Recorder(Guards, tracing.DispatchMode):
 
     def _shapes_by_batch_size(self, op: Operator, arguments: dict[str, Any]) -> list[Any]:
         """For an operator that meets no padded axis. Only a batch of one relies on the answer."""
-        found, count = [], self._numbers[BATCH]
+        found, count = [], self.numbers[BATCH]
         for own in (count, count + 1):
             given = map_arguments(
-                partial(_at_batch_size, count=own, lengths=self._numbers), arguments
+                partial(_at_batch_size, count=own, lengths=self.numbers), arguments
             )
             found.append(
                 [y.shape for y in leaves([self.run_example(op, given)]) if isinstance(y, Tensor)]

@@ -22,6 +22,7 @@ from ...trust.rehearsal import Rehearsal, on_scratch
 from ..kept import Kept
 from ..sizes import Expr, symbol
 from ..trace import BATCH, RefusalError, Source, Trace
+from .branches.paths import Branches
 from .draws import DRAWS, draws_held_back
 from .flex import dense_block_masks
 from .frames import line_of
@@ -145,6 +146,7 @@ def _record(
     own: Rehearsal,
     writes: Writes,
     conversions: Collection[Conversion],
+    branches: Branches,
 ) -> tuple[Recording, Recorder]:
     samples, reach = example.samples, own.reach
     lengths = dict(zip(_symbols(samples), samples.lengths[example.row], strict=True))
@@ -163,6 +165,7 @@ def _record(
             tracing.recording(None if example.is_portable else EXPORTING),
             runtime.checkpoints_by(recorder.checkpointed),
             symbolic_python(conversions, reach),
+            branches.merged_by(recorder, reach),
             symbolic_einx(),
             dense_block_masks(reach),
             draws_held_back(recorder.refuse),
@@ -216,15 +219,17 @@ def _check_leftovers(found: Recording, recorder: Recorder, own: Rehearsal) -> No
 def record(model: Model, example: Example, reach: Reach, writes: Writes) -> Recording:
     def attempt() -> Recording:
         with on_scratch(reach) as own:
-            found, recorder = _record(model, example, own, writes, conversions)
+            found, recorder = _record(model, example, own, writes, conversions, branches)
             _check_leftovers(found, recorder, own)
         return found
 
-    conversions = set[Conversion]()
+    conversions, branches = set[Conversion](), Branches()
     found = attempt()
-    # Where int() has fixed a length, record again with an int that leaves it symbolic.
-    while found.trace.conversions - conversions:
-        conversions |= found.trace.conversions
+    while True:
+        # Where int() has fixed a length, record again with an int that leaves it symbolic.
+        if found.trace.conversions - conversions:
+            conversions |= found.trace.conversions
+        elif not branches.note(found.trace.branches):
+            return found
         with suppress(RefusalError):
             found = attempt()
-    return found

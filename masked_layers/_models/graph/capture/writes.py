@@ -125,6 +125,8 @@ def in_place(recorder: Recording, op: Operator, arguments: dict[str, Any]) -> An
         raise recorder.refuse(f"there is no rule for {op}")
     if x.cell.root().is_held:
         raise recorder.refuse("it writes to a parameter or a buffer, which each sample would do")
+    if any(twin() is not None for twin in x.cell.root().twins):
+        raise recorder.refuse("it writes to a tensor that is a copy at some lengths only")
     if name in _ON_THE_SHAPE:
         tracing.reshape_hollow(x, view := _new_value(recorder, op, arguments))
         x.cell = view.cell
