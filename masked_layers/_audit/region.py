@@ -1,5 +1,6 @@
 """Which positions of an activation are valid, worked out from shapes alone."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -150,6 +151,25 @@ class Region:
                 ]
                 if all(len(pick.padded) for pick in picks):
                     yield Reading(picks, self._entries(shape, lines, picks))
+        if unpadded is not None:
+            yield from self._in_runs(shape, unpadded)
+
+    def _in_runs(self, shape: Sequence[int], unpadded: Sequence[int]) -> Iterator[Reading]:
+        """A padded axis that was flattened with the axes before it, as in `[C, L].flatten()`."""
+        changed = [axis for axis, size in enumerate(shape) if size != unpadded[axis]]
+        if len(self.lines) != 1 or len(changed) != 1:
+            return
+        size, own = shape[changed[0]], unpadded[changed[0]]
+        for count in range(2, (most := math.gcd(size, own)) + 1):
+            if not most % count:
+                run = self.lines[0].pick(changed[0], size // count, own // count, "")
+                starts = torch.arange(count, device="cpu")[:, None]
+                places = (
+                    starts * (size // count) + run.padded,
+                    starts * (own // count) + run.unpadded,
+                )
+                if len(run.padded):
+                    yield Reading([Pick(changed[0], *map(torch.flatten, places))])
 
     def _flattened(self, shape: Sequence[int], unpadded: Sequence[int]) -> Iterator[Reading]:
         """Two padded axes that have become one, as in `x.flatten(2)`. Pairs may have two such."""
