@@ -68,8 +68,8 @@ class PaddingReport:
         return bool(self.checked) and not self.leaks
 
     def _unchecked_amounts(self) -> bool:
-        """Most leaks show only when a sample runs without its padding."""
-        return any(reason.startswith(("amount", "each sample")) for reason in self.skipped)
+        """Most leaks show only when a sample runs without its padding, in its own mode."""
+        return any(own.startswith(("amount", "each sample", "training of")) for own in self.skipped)
 
     def __bool__(self) -> bool:
         return self.ok
