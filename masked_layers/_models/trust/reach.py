@@ -357,7 +357,7 @@ class Reach:
             return
         if _is_machinerys_class(kind) and not issubclass(kind, _SEARCHED):
             if kind.__module__ == "collections":  # such as a ChainMap
-                self._waiting += [(name, own) for own in vars(value).values()]
+                self._waiting += [(name, own) for own in getattr(value, "__dict__", {}).values()]
             elif kind.__module__.startswith("masked_layers."):  # which may stand in for a forward
                 self._waiting += [(name, getattr(value, "inner", None))]
             return

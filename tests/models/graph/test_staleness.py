@@ -59,6 +59,12 @@ def in_a_closure(_):
     return lambda x: x * scale, change
 
 
+def in_a_named_tuple(_):
+    options = collections.namedtuple("Options", "scale")
+    holder = types.SimpleNamespace(options=options(2.0))
+    return lambda x: x * holder.options.scale, lambda: setattr(holder, "options", options(5.0))
+
+
 def on_a_parameter(_):
     weight = nn.Parameter(torch.ones(3))
     return attribute_of(weight, lambda own: own.detach() * own.scale)
@@ -195,6 +201,7 @@ CHANGES = {
         for case in (
             in_a_closure,
             on_a_parameter,
+            in_a_named_tuple,
             on_the_class,
             shadowed_later,
             in_a_hook,

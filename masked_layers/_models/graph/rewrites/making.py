@@ -37,7 +37,7 @@ def scalar(number: Any, device: Any, dtype: Any = None) -> Tensor:
 
 def with_scalar_tensors(op: tracing.Operator, arguments: dict[str, Any]) -> Tensor:
     """A pointwise call with a number that is another for each sample."""
-    device = next(x.device for x in arguments.values() if isinstance(x, Tensor))
+    device = next((x.device for x in arguments.values() if isinstance(x, Tensor)), "cpu")
     numbers = [n for n in SCALARS if isinstance(arguments.get(n), (int, float, *SYMBOLIC))]
     arguments = arguments | {name: scalar(arguments[name], device) for name in numbers}
     if tracing.name_of(op) == "rsub":
