@@ -16,7 +16,6 @@ from ..compare import Shapes
 from ..trace import Call, Observer
 from .lab import Lab, Subject
 
-
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout}
 
 

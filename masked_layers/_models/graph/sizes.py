@@ -250,6 +250,8 @@ def _on_expressions(operation: str, *values: Any) -> Any:
         simpler = _on_integers(operation, *values)
     elif set(kinds) == {bool}:
         simpler = _on_conditions(operation, *values)
+    elif operation == "is_integer" and (ratio := _as_ratio(values[0])):
+        simpler = apply("eq", apply("mod", *ratio), 0)
     elif operation in _ROUNDINGS - {"round"} and (ratio := _as_ratio(values[0])):
         top, bottom = ratio
         if operation != "trunc" or bounds(top)[0] >= 0 or bottom == 1:

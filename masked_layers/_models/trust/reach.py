@@ -143,12 +143,12 @@ class Reach:
     def has_named(self, name: str) -> bool:
         return name in self._names
 
-    def code_that_names(self, name: str) -> list[tuple[types.CodeType, dict[str, Any]]]:
-        """Returns such code of the model's own that has run, each with its globals."""
+    def own_code(self) -> list[tuple[types.CodeType, dict[str, Any]]]:
+        """Returns the model's own code that has run, each with its globals."""
         return [
             (code, namespace)
             for code, namespace, _ in self._codes.values()
-            if name in code.co_names and not namespace.get("__name__", "").startswith(_LAYERS)
+            if not namespace.get("__name__", "").startswith(_LAYERS)
         ]
 
     def globals(self) -> list[tuple[dict[str, Any], str, Any]]:

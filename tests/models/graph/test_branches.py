@@ -122,9 +122,49 @@ def with_a_float(x):
     return blocks(x)
 
 
+def through_a_list(x):
+    sides = [0, 0]
+    if x.shape[2] % 2:
+        sides[1] = 1
+    return blocks(F.pad(x, sides, "replicate"), 2)
+
+
+def _exists(value):
+    return value is not None
+
+
+def _zeros_before(x, count, value=0.0):
+    """A helper of the model's own."""
+    return F.pad(x, (count, 0), value=value)
+
+
+def through_helpers(x):
+    kept = None
+    if x.shape[2] % 4 > 0:
+        x = _zeros_before(x, count=4 - x.shape[2] % 4)
+        if _exists(kept):
+            kept = _zeros_before(kept, 1)
+    return blocks(x)
+
+
+def _to_a_multiple(x, size):
+    count = x.shape[2] / size
+    if count.is_integer():
+        return False, x
+    return True, F.pad(x, (0, math.ceil(count) * size - x.shape[2]))
+
+
+def by_a_flag_that_is_returned(x):
+    is_padded, y = _to_a_multiple(x, 4)
+    y = blocks(y)
+    if is_padded:
+        y = y[..., : x.shape[2]]
+    return y
+
+
 MERGED = [up_to_a_multiple, cropped_again, centred, by_a_flag, with_zeros_joined, with_a_float]
 MERGED += [with_its_end_repeated, by_an_early_return, as_tensorflow_does, up_to_a_least_length]
-MERGED += [as_a_unet_does]
+MERGED += [as_a_unet_does, through_a_list, through_helpers, by_a_flag_that_is_returned]
 
 
 def sequences(lengths):
@@ -221,9 +261,25 @@ def takes_from_an_iterator(x):
     return F.pad(x, (0, more + len([*counts])))
 
 
+def compares_a_returned_flag(x):
+    return x * (_to_a_multiple(x, 2)[0] is True)
+
+
+def _counted(x, calls):
+    calls["count"] += 1
+    return F.pad(x, (0, 1))
+
+
+def has_a_helper_with_an_effect(x):
+    calls = {"count": 1}
+    if x.shape[2] % 2:
+        x = _counted(x, calls)
+    return x * calls["count"]
+
+
 TRAPS = [scales_too, pads_with_another_value, shifts, keeps_a_word, compares_a_flag, appends]
 TRAPS += [extends, writes_to_what_may_be_its_input, changes_the_dtype, differs_at_one_length]
-TRAPS += [takes_from_an_iterator]
+TRAPS += [takes_from_an_iterator, compares_a_returned_flag, has_a_helper_with_an_effect]
 
 
 @pytest.mark.parametrize("first", [20, 21])

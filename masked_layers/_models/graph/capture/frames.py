@@ -5,7 +5,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 
 from ...._core.runtime import TENSOR_ASSERTION
@@ -69,6 +69,14 @@ def is_within_torch() -> bool:
 
 def may_store(code: CodeType) -> bool:
     return any(own.opname == "STORE_SUBSCR" for own in dis.get_instructions(code))
+
+
+def compares_identities(code: CodeType) -> bool:
+    """Whether it uses `is` on anything but None."""
+    steps = pairwise(dis.get_instructions(code))
+    return any(
+        b.opname == "IS_OP" and (a.opname, a.argval) != ("LOAD_CONST", None) for a, b in steps
+    )
 
 
 def is_storing(frame: FrameType) -> bool:

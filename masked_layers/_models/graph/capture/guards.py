@@ -40,6 +40,7 @@ class Guards:
         # The functions that look a size up, with their line, and those that also store under one.
         self.lookups, self.caches = dict[CodeType, str](), set[CodeType]()
         self.numbers = trace.lengths | {BATCH: count}  # of the example, by their symbols
+        self.has_loose_flags = False  # whether a symbolic truth value may have gone anywhere
         self._sound_sizes: dict[tuple[sizes.Size, int], sizes.Size] = {}
         self._answers: dict[Expr, bool] | None = None  # while other lengths are supposed
 

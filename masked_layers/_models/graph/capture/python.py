@@ -182,7 +182,7 @@ def symbolic_python(conversions: Collection[Conversion], reach: Reach) -> Iterat
         for name, stand_in in _CONVERTING.items():
             _hide(undo, name, stand_in, [own.namespace for own in conversions], lines)
         for name, function in _ASKING.items():
-            asking = reach.code_that_names(name)
+            asking = [own for own in reach.own_code() if name in own[0].co_names]
             lines = {(code.co_filename, None) for code, _ in asking}
             _hide(undo, name, function, [namespace for _, namespace in asking], lines)
         yield

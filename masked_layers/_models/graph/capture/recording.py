@@ -25,7 +25,7 @@ from ..trace import BATCH, RefusalError, Source, Trace
 from .branches.paths import Branches
 from .draws import DRAWS, draws_held_back
 from .flex import dense_block_masks
-from .frames import line_of
+from .frames import compares_identities, line_of
 from .functions import Functions
 from .gradients import gradient_and_value
 from .holes import Holes
@@ -185,6 +185,8 @@ def _record(
         recorder.is_recording = False
     if recorder.refusal is not None:
         raise recorder.refusal
+    if recorder.has_loose_flags and any(compares_identities(code) for code, _ in reach.own_code()):
+        raise RefusalError("it may ask whether a symbolic truth value is True")
     for code in recorder.lookups.keys() - recorder.caches:
         raise RefusalError("it looks a length up in a table", recorder.lookups[code])
     if any(isinstance(leaf, SYMBOLIC) for leaf in form.leaves):

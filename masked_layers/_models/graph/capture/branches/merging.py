@@ -21,14 +21,12 @@ from ... import sizes
 from ...sizes import Expr, Size, apply
 from ...traced import Traced
 from ..recorder import Recorder
+from .effects import UnlikeError
 from .statements import RETURNED, Statement
 
+ITEMS = "the items"  # among a path's results: those of the lists that it was given
 _ANY = object()  # on a path that has no use for the value
 _SIZES = {"pad", "start", "end", "length", "size", "shape", "repeats", "output_size"}
-
-
-class UnlikeError(Exception):
-    """The paths differ in more than padding, or one does what cannot be taken back."""
 
 
 class Call(NamedTuple):
@@ -55,16 +53,6 @@ class Path:
 
     def is_taken(self) -> Any:
         return reduce(partial(apply, "and"), self.conditions, True)
-
-
-class _Flag(NamedTuple):
-    """A truth value that is asked for only where the model branches on it."""
-
-    recorder: Recorder
-    condition: Expr
-
-    def __bool__(self) -> bool:
-        return self.recorder.settle(self.condition)
 
 
 def _rounded_down_once_more(condition: Expr) -> Iterator[tuple[Expr, Size]]:
@@ -102,6 +90,7 @@ class Merger:
         self._recorder, self._paths = recorder, paths
         self._calls = {key: call for path in paths for key, call in path.calls.items()}
         self._tensors: dict[tuple[int, ...], Traced] = {}
+        self._is_a_flag = False  # whether the source shows that only the value's truth is used
         self._points = [
             path.numbers | {symbol: path.numbers[symbol] + more}
             for path in paths
@@ -115,27 +104,33 @@ class Merger:
             raise UnlikeError
         self._recorder.require(reduce(partial(apply, "or"), map(Path.is_taken, self._paths)))
         found = {}
-        for name in statement.results:
+        for name in [*statement.results, ITEMS]:
             values = [path.results.get(name, _ANY) for path in self._paths]
-            if name in statement.flags and {*map(type, values)} == {bool} and len({*values}) > 1:
-                taken = [p.is_taken() for p, own in zip(self._paths, values, strict=True) if own]
-                found[name] = _Flag(self._recorder, reduce(partial(apply, "or"), taken))
-            elif any(value is not _ANY for value in values):
+            if any(value is not _ANY for value in values):
+                self._is_a_flag = name in statement.flags and bool in map(type, values)
                 found[name] = self._merged(values)
         return found
+
+    def _truth(self, values: Sequence[Any]) -> Any:
+        """It is asked for only where the model branches on it. But `is True` would not ask."""
+        taken = [p.is_taken() for p, own in zip(self._paths, values, strict=True) if own is True]
+        self._recorder.has_loose_flags |= not self._is_a_flag
+        return symbolic(self._recorder, reduce(partial(apply, "or"), taken))
 
     def _merged(self, values: Sequence[Any]) -> Any:
         first, *_ = given = [value for value in values if value is not _ANY]
         kinds = {type(value) for value in given}
+        if len(given) > 1 and all(own is first for own in given):
+            return first
         if kinds == {Traced}:
             if (key := tuple(map(id, values))) not in self._tensors:
                 self._tensors[key] = self._tensor(values)
             return self._tensors[key]
+        if kinds == {bool} and len({*given}) > 1:
+            return self._truth(values)
         if kinds <= {int, torch.SymInt}:
             return symbolic(self._recorder, self._size([*map(value_of, values)]))
         if len(kinds) == 1 and kinds <= {tuple, list, torch.Size} and len({*map(len, given)}) == 1:
-            if len(given) > 1 and all(own is first for own in given):
-                return first
             rows = [[_ANY] * len(first) if own is _ANY else own for own in values]
             return type(first)([self._merged(column) for column in zip(*rows, strict=True)])
         # A container that one path has made may hold that path's tensors.

@@ -6,58 +6,27 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from ....._core import hooks, runtime, tracing
-from ....._core.symbols import SYMBOLIC, symbolic
+from ....._core import runtime, tracing
+from ....._core.symbols import symbolic
 from ....trust.reach import Reach
 from ... import sizes
 from ...sizes import Expr
 from ...trace import RefusalError, map_arguments
 from ...traced import Cell, Traced
 from ..recorder import ON_MEMORY, Recorder
-from .merging import Call, Merger, Path, UnlikeError
+from .effects import OPERATORS, Checks, UnlikeError
+from .merging import ITEMS, Call, Merger, Path
 from .statements import Statement, rewritten
 
 _MOST_PATHS = 32
 _LONGEST, _MOST_ENTRIES = 2**16, 2**26  # of the example for another path
-_MOVING = """pad constant_pad_nd slice narrow select cat concat contiguous clone alias expand repeat
-    unsqueeze transpose permute view reshape flip to type_as zeros ones full new_zeros new_ones
-    new_full zeros_like ones_like full_like"""
-_OPERATORS = {*_MOVING.split()}
-_FUNCTIONS = """interpolate size dim numel rearrange Size int float bool len abs min max sum divmod
-    round ceil floor any all tuple list range zip reversed slice isinstance"""
-_CALLABLE = {*_OPERATORS, *_FUNCTIONS.split()}
-_HOMES = {"builtins", "math", "torch", "einops", "masked_layers"}
 
 _thread = threading.local()
-
-
-def _callee(function: Any) -> Any:
-    """Lets only what has no effect run on a path that the model does not take."""
-    kind = function if isinstance(function, type) else type(function)
-    if kind.__module__ == nn.ZeroPad2d.__module__:
-        is_harmless = function is kind or not (
-            hooks.hooks_of(function) or "forward" in vars(function)
-        )
-    else:
-        owner, home = getattr(function, "__self__", None), getattr(function, "__module__", None)
-        is_known = isinstance(owner, Tensor) or (home or "").partition(".")[0] in _HOMES
-        is_harmless = is_known and getattr(function, "__name__", "").lstrip("_") in _CALLABLE
-    if not is_harmless:
-        raise UnlikeError
-    return function
-
-
-def _number(value: Any) -> Any:
-    """For any other value, `+=` may be a write."""
-    if not isinstance(value, (int, float, tuple, *SYMBOLIC)):
-        raise UnlikeError
-    return value
 
 
 class _Noting(tracing.DispatchMode):
@@ -97,7 +66,7 @@ class _Noting(tracing.DispatchMode):
         made = self._path.calls.get(id(args[0])) if name == "detach" else None
         if made and not made.result.cell.slot.needs_grad:  # torch does that to a factory's result
             return self._noted(made.op, made.arguments, made.result)
-        if not (name.startswith("upsample_") or name in _OPERATORS) or op.namespace != "aten":
+        if not (name.startswith("upsample_") or name in OPERATORS) or op.namespace != "aten":
             raise UnlikeError
         arguments = tracing.bound(op, args, kwargs or {})
         resized = map_arguments(self._resized, arguments)
@@ -159,9 +128,14 @@ def _paths(recorder: Recorder, run: Callable[[], dict[str, Any]]) -> list[Path]:
     return found
 
 
+def _fill(lists: list[list[Any]], items: list[list[Any]]) -> None:
+    for own, new in zip(lists, items, strict=True):
+        own[:] = new
+
+
 class _Replacer:
     def __init__(self, statement: Statement) -> None:
-        self._statement, self._code_for = statement, functools.cache(statement.code_for)
+        self._statement = statement
 
     def merged(self) -> dict[str, Any] | None:
         """The model's function calls this. In any other thread, the statement runs as it is."""
@@ -169,13 +143,22 @@ class _Replacer:
         if recorder is None or not tracing.is_watching(recorder):
             return None
         given = {name: x for name, x in frame.f_locals.items() if name in self._statement.named}
-        function = FunctionType(self._code_for(tuple(given)), frame.f_globals)
-        if any(isinstance(value, Iterator) for value in given.values()):
-            return None
+        lists = [*{id(value): value for value in given.values() if type(value) is list}.values()]
+        before = [*map(list, lists)]
+
+        def run() -> dict[str, Any]:
+            try:
+                found = Checks(lists).run(self._statement, given, frame.f_globals)
+                return found | {ITEMS: [*map(list, lists)]}
+            finally:
+                _fill(lists, before)
+
         try:
-            paths = _paths(recorder, functools.partial(function, _callee, _number, *given.values()))
+            paths = _paths(recorder, run)
             with recorder.unless_it_fails():
-                return Merger(recorder, paths).results(self._statement)
+                results = Merger(recorder, paths).results(self._statement)
+            _fill(lists, results.pop(ITEMS))
+            return results
         except (UnlikeError, RefusalError):
             return None
 

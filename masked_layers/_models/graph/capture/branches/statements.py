@@ -6,10 +6,11 @@ import functools
 import linecache
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
-RETURNED, CALLEE, NUMBER = "return", "_masked_callee", "_masked_number"
+RETURNED, _CHECKS = "return", "_masked_checks"
 
 _PLAIN = (ast.If, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 _NESTED = (*_PLAIN, ast.Pass, ast.Raise, ast.Assert)
@@ -20,8 +21,9 @@ _RETURN = f"else:\n    return _masked_merged[{RETURNED!r}]\n"
 _ASSIGN = "    if {0!r} in _masked_merged:\n        {0} = _masked_merged.pop({0!r})\n"
 
 
-class Statement(NamedTuple):
-    """Source that writes to nothing but local variables. One that returns has the rest too."""
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """Source that assigns to local variables and items only. One that returns has the rest too."""
 
     body: list[ast.stmt]
     filename: str
@@ -33,9 +35,10 @@ class Statement(NamedTuple):
     def returns(self) -> bool:
         return self.results == [RETURNED]
 
-    def code_for(self, variables: Sequence[str]) -> CodeType:
-        """Returns a function that takes these and the two checks, and gives a dict of results."""
-        source = f"def statement({', '.join([CALLEE, NUMBER, *variables])}):\n    return locals()"
+    @functools.lru_cache(256)  # noqa: B019
+    def code_for(self, variables: tuple[str, ...]) -> CodeType:
+        """Returns a function that takes the checks and these, and gives a dict of results."""
+        source = f"def statement({', '.join([_CHECKS, *variables])}):\n    return locals()"
         function: Any = (module := ast.parse(source)).body[0]
         function.body[:0] = [_Checked().visit(own) for own in copy.deepcopy(self.body)]
         compiled = _compiled(module, self.filename)
@@ -43,19 +46,24 @@ class Statement(NamedTuple):
 
 
 def _through(check: str, value: ast.expr) -> ast.expr:
-    return ast.Call(ast.Name(check, ast.Load()), [value], [])
+    return ast.Call(ast.Attribute(ast.Name(_CHECKS, ast.Load()), check, ast.Load()), [value], [])
 
 
 class _Checked(ast.NodeTransformer):
-    """Each function passes a check before its call, and so does the target of a `+=`."""
+    """Each function passes a check before its call, and so does the target of each write."""
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        node.func = _through(CALLEE, node.func)
+        node.func = _through("callee", node.func)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        node.value = node.value if type(node.ctx) is ast.Load else _through("container", node.value)
         return node
 
     def visit_AugAssign(self, node: Any) -> ast.AST:
-        old = _through(NUMBER, ast.Name(node.target.id, ast.Load()))
+        old = _through("number", ast.Name(node.target.id, ast.Load()))
         new = ast.BinOp(old, node.op, self.visit(node.value))
         return ast.copy_location(ast.Assign([node.target], new), node)
 
@@ -101,9 +109,11 @@ def _flags(function: ast.AST) -> set[str]:
 def _is_pure(node: ast.AST) -> bool:
     """Its calls are checked as it runs. A private name would mean another outside of its class."""
     if isinstance(node, ast.stmt):
-        return isinstance(node, _NESTED)
+        return isinstance(node, _NESTED) and isinstance(
+            getattr(node, "target", None), ast.Name | None
+        )
     name = getattr(node, "attr", None) or getattr(node, "id", "")
-    is_stored = isinstance(node, (ast.Attribute, ast.Subscript)) and type(node.ctx) is not ast.Load
+    is_stored = isinstance(node, ast.Attribute) and type(node.ctx) is not ast.Load
     return not (is_stored or isinstance(node, _BARRED) or name.startswith("__"))
 
 
@@ -151,6 +161,8 @@ def _like(code: CodeType, tree: ast.Module) -> CodeType | None:
 
 def _definition(code: CodeType) -> tuple[ast.Module, ast.FunctionDef] | None:
     """Returns None unless the file still compiles to this very code."""
+    if _BY_ANY_NAME.intersection(code.co_names):
+        return None
     with suppress(SyntaxError):
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
         for node in ast.walk(tree):
@@ -159,6 +171,18 @@ def _definition(code: CodeType) -> tuple[ast.Module, ast.FunctionDef] | None:
                 if first == code.co_firstlineno and _like(code, tree) == code:
                     return tree, node
     return None
+
+
+def whole(code: CodeType) -> Statement | None:
+    """Returns a function's body as one statement."""
+    return _whole(code, code.co_filename)
+
+
+@functools.lru_cache(256)
+def _whole(code: CodeType, filename: str) -> Statement | None:
+    if (found := _definition(code)) is None or not all(map(_is_pure, _within(found[1].body))):
+        return None
+    return Statement(found[1].body, filename, set(), [RETURNED], set())
 
 
 def _asking(key: str, statement: Statement, old: ast.stmt) -> ast.stmt:
@@ -184,7 +208,7 @@ def rewritten(
     It calls `replacer(statement).merged()` there. That gives the statement's results by their
     names, or None to let the statement run. Equal code may stand in two files, hence the name.
     """
-    if _BY_ANY_NAME.intersection(code.co_names) or (found := _definition(code)) is None:
+    if (found := _definition(code)) is None:
         return None
     (tree, function), chosen = found, {}
     for block, place, later in filter(None, [_find(function, n, set()) for n in sorted(lines)]):
