@@ -6,11 +6,14 @@ code names what it stores to. This errs toward counting a change as the thread's
 
 import dis
 import functools
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
+
+import torch
 
 from .places import Attributes, Contents, Form, Named, Place
 
@@ -24,12 +27,15 @@ _CHANGERS = """append appendleft extend extendleft insert pop popleft popitem re
 _CHANGING = set(_CHANGERS.split())
 _SETTERS = {"setattr", "delattr", "__setattr__", "__delattr__"}
 _TABLES = {"__dict__", "vars", "globals"}
+_OF_THE_OUTSIDE = (open, torch.load, time.time, time.time_ns, time.monotonic, time.perf_counter)
+_READERS = {"next", "read_text", "read_bytes", *(own.__name__ for own in _OF_THE_OUTSIDE)}
 
 
 @dataclass
 class _Line:
     stored: set[str] = field(default_factory=set)  # attributes, globals and cells
     named: set[str] = field(default_factory=set)
+    globals: set[str] = field(default_factory=set)  # among the named
     changes_a_container: bool = False
 
     def stores_by_any_name(self) -> bool:
@@ -37,6 +43,20 @@ class _Line:
 
     def writes_to_a_file(self) -> bool:
         return bool(self.named & {"write", "writelines"})
+
+    def reads_the_outside(self, frame: FrameType, iterators: Collection[str]) -> bool:
+        """Whether it reads what no place holds: a file, the clock, or an iterator's next item."""
+        values = [frame.f_globals.get(name, frame.f_builtins.get(name)) for name in self.globals]
+        values += [
+            getattr(own, name, None)
+            for own in values
+            if own is time or own is torch
+            for name in self.named & _READERS
+        ]
+        if any(own is next for own in values) and not self.named.isdisjoint(iterators):
+            return True
+        is_read = any(own is reader for own in values for reader in _OF_THE_OUTSIDE)
+        return is_read or bool(self.named & {"read_text", "read_bytes"})
 
 
 @functools.lru_cache(4096)
@@ -47,6 +67,7 @@ def _writing_lines(code: CodeType) -> dict[int, _Line]:
         name, value = instruction.opname, instruction.argval
         names = {own for own in (value if type(value) is tuple else [value]) if type(own) is str}
         (line.stored if name in _STORES else line.named).update(names)
+        line.globals |= names if name == "LOAD_GLOBAL" else set()
         line.stored |= {"requires_grad"} if "requires_grad_" in names else set()
         is_in_place = name == "BINARY_OP" and instruction.argrepr.endswith("=")
         is_in_place |= name.startswith("INPLACE_")
@@ -58,6 +79,7 @@ def _writing_lines(code: CodeType) -> dict[int, _Line]:
         or line.changes_a_container
         or line.stores_by_any_name()
         or line.writes_to_a_file()
+        or line.named & _READERS
     }
 
 
@@ -67,7 +89,8 @@ class Footprint:
         self._stored: set[str] = set()
         self._touched: set[int] = set()  # the ids of containers. They must not be kept alive.
         self._touched_names: set[str] = set()
-        self.output: str | None = None  # the last line that has printed, logged or written a file
+        self.output: str | None = None  # the last line that has printed, or used a file or the like
+        self.iterators: set[str] = set()  # the names under which the model holds one
 
     def follow(self, frame: FrameType) -> Callable[..., Any]:
         """Returns the trace function for a frame that is about to run."""
@@ -82,7 +105,8 @@ class Footprint:
         if event != "line" or (line := lines.get(frame.f_lineno)) is None:
             return
         self._stored |= line.stored
-        if line.writes_to_a_file():
+        is_outside = line.named & _READERS and line.reads_the_outside(frame, self.iterators)
+        if is_outside or line.writes_to_a_file():
             self.note_output(frame)
         if line.changes_a_container:
             values = frame.f_locals

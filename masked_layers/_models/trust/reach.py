@@ -273,6 +273,8 @@ class Reach:
                 self._visit(name, value)
             if isinstance(value, _LOOKED_UP) or id(value) in self._attributes:
                 self._under[name].append(value)
+            if hasattr(type(value), "__next__"):
+                self.footprint.iterators.add(name)
             if name in self._opening:
                 self._open(value)
 

@@ -8,6 +8,7 @@ import multiprocessing
 import random
 import sys
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,7 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import masked_layers as ml
 
@@ -66,7 +68,7 @@ def test_a_bad_first_batch_is_the_callers_error_and_is_not_remembered(fault, rou
 @pytest.mark.parametrize("turn", range(4))
 def test_running_out_of_memory_is_not_remembered(front, turn):
     def run(x):
-        if next(turns) == turn:
+        if turns.__next__() == turn:  # which, unlike next(), the capture does not notice
             raise torch.OutOfMemoryError("there is no memory left")
         return x.cumsum(1)
 
@@ -113,7 +115,7 @@ class Shared(nn.Module):
         y = (x * self.scale + self.options["shift"]) ** self.settings.power + self.table[
             : x.shape[1]
         ]
-        next(self.turns)
+        self.turns.__next__()
         return y
 
 
@@ -278,3 +280,31 @@ def test_a_mask_that_the_host_reads_reaches_no_assertion_on_the_device(monkeypat
     ):
         with pytest.raises(ValueError, match="only 0 and 1"):
             run()
+
+
+def _from_a_file(path):
+    with open(path) as file:
+        return float(file.read())
+
+
+@each_front
+@pytest.mark.every_case
+@pytest.mark.parametrize("source", ["open", "pathlib", "torch", "clock", "iterator"])
+@pytest.mark.filterwarnings("ignore:masked_vmap runs the model on each sample")
+def test_what_a_forward_reads_outside_of_python_is_read_at_each_call(front, source, tmp_path):
+    def store(number):
+        (tmp_path / "text").write_text(str(number))
+        torch.save(number, tmp_path / "pickle")
+
+    read = {
+        "open": lambda: _from_a_file(tmp_path / "text"),
+        "pathlib": lambda: float((tmp_path / "text").read_text()),
+        "torch": lambda: torch.load(tmp_path / "pickle"),
+        "clock": lambda: min(time.time(), 1) * 2,
+        "iterator": lambda: next(repeated),
+    }[source]
+    model, repeated = front(Function(lambda x: x * read()), X), itertools.repeat(2.0)
+    for number in (2.0, 2.0 if source in ("clock", "iterator") else 3.0):
+        store(number)
+        assert tree_leaves(model(torch.ones(2, 5), mask=MASK))[0][0, 0] == number
+        assert route_of(model) == "loop"

@@ -34,7 +34,7 @@ class Meanwhile(nn.Module):
 
     def forward(self, x):
         y = self.drop(self.norm(x.mT)).mT * int(x.shape[1]) / math.sqrt(x.shape[1])
-        next(self.jobs).result()
+        self.jobs.__next__().result()
         return y
 
 
@@ -52,14 +52,14 @@ def test_another_threads_random_stream_is_not_rewound(front, draw):
 
 class Drawing(Meanwhile):
     def forward(self, x):
-        next(self.jobs).result()
+        self.jobs.__next__().result()
         return self.drop(x)
 
 
 def test_another_threads_load_state_dict_is_not_undone():
     state = {name: torch.full_like(x, 7) for name, x in nn.BatchNorm1d(3).state_dict().items()}
     turns = itertools.count()
-    model = Meanwhile(lambda: next(turns) or model.norm.load_state_dict(state))
+    model = Meanwhile(lambda: turns.__next__() or model.norm.load_state_dict(state))
     ml.masked_vmap(model, X).capture(torch.randn(2, 5, 3), mask=MASK)
     assert_close(dict(model.norm.state_dict()), state)
 

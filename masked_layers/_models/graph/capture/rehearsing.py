@@ -35,7 +35,8 @@ def _renewed(own: Rehearsal, run: Callable[[], Any], may_keep: bool) -> list[Pla
     once, footprint.output = State(own.reach.places), None
     own.run_model(run)
     if footprint.output:
-        raise RefusalError("it prints, logs or stops, which a graph would not do", footprint.output)
+        reason = "it prints, logs, stops, or reads a file, a clock or an iterator"
+        raise RefusalError(f"{reason}, which a graph would not do", footprint.output)
     changes = [pair for pair in own.changes_since(once) if not own.is_incidental(pair[0])]
     for place, old in changes:
         new = Outputs.of(place.read())
