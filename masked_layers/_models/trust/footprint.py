@@ -6,15 +6,13 @@ code names what it stores to. This errs toward counting a change as the thread's
 
 import dis
 import functools
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-
+from . import outside
 from .places import Attributes, Contents, Form, Named, Place
 
 _CONTAINERS = (dict, list, set, deque)
@@ -27,8 +25,6 @@ _CHANGERS = """append appendleft extend extendleft insert pop popleft popitem re
 _CHANGING = set(_CHANGERS.split())
 _SETTERS = {"setattr", "delattr", "__setattr__", "__delattr__"}
 _TABLES = {"__dict__", "vars", "globals"}
-_OF_THE_OUTSIDE = (open, torch.load, time.time, time.time_ns, time.monotonic, time.perf_counter)
-_READERS = {"next", "read_text", "read_bytes", *(own.__name__ for own in _OF_THE_OUTSIDE)}
 
 
 @dataclass
@@ -43,20 +39,6 @@ class _Line:
 
     def writes_to_a_file(self) -> bool:
         return bool(self.named & {"write", "writelines"})
-
-    def reads_the_outside(self, frame: FrameType, iterators: Collection[str]) -> bool:
-        """Whether it reads what no place holds: a file, the clock, or an iterator's next item."""
-        values = [frame.f_globals.get(name, frame.f_builtins.get(name)) for name in self.globals]
-        values += [
-            getattr(own, name, None)
-            for own in values
-            if own is time or own is torch
-            for name in self.named & _READERS
-        ]
-        if any(own is next for own in values) and not self.named.isdisjoint(iterators):
-            return True
-        is_read = any(own is reader for own in values for reader in _OF_THE_OUTSIDE)
-        return is_read or bool(self.named & {"read_text", "read_bytes"})
 
 
 @functools.lru_cache(4096)
@@ -79,7 +61,7 @@ def _writing_lines(code: CodeType) -> dict[int, _Line]:
         or line.changes_a_container
         or line.stores_by_any_name()
         or line.writes_to_a_file()
-        or line.named & _READERS
+        or line.named & outside.NAMES
     }
 
 
@@ -90,13 +72,15 @@ class Footprint:
         self._touched: set[int] = set()  # the ids of containers. They must not be kept alive.
         self._touched_names: set[str] = set()
         self.output: str | None = None  # the last line that has printed, or used a file or the like
-        self.iterators: set[str] = set()  # the names under which the model holds one
+        self.outside = outside.Outside()
 
     def follow(self, frame: FrameType) -> Callable[..., Any]:
         """Returns the trace function for a frame that is about to run."""
         lines = _writing_lines(frame.f_code)
         frame.f_trace_lines = bool(lines)
         self._stored.add(frame.f_code.co_name)  # as a cached property stores its result
+        if self.outside.is_used_by(frame.f_code):
+            self.note_output(frame)
         return functools.partial(self._note, lines)
 
     def _note(self, lines: dict[int, _Line], frame: FrameType, event: str, result: Any) -> None:
@@ -105,8 +89,7 @@ class Footprint:
         if event != "line" or (line := lines.get(frame.f_lineno)) is None:
             return
         self._stored |= line.stored
-        is_outside = line.named & _READERS and line.reads_the_outside(frame, self.iterators)
-        if is_outside or line.writes_to_a_file():
+        if line.writes_to_a_file() or self.outside.is_read_by(frame, line.named, line.globals):
             self.note_output(frame)
         if line.changes_a_container:
             values = frame.f_locals

@@ -26,6 +26,7 @@ from torch import Tensor, nn
 
 from ..._core import hooks, runtime
 from .footprint import Footprint
+from .outside import compiled_members
 from .places import SCALARS, Attributes, Contents, Form, Named, Place, is_equal, stream_of
 from .ranks import is_sharded
 from .state import State
@@ -67,6 +68,13 @@ def _is_machinerys_class(kind: type) -> bool:
     """`make_dataclass` and `types.new_class` put a user's class into the module `types`."""
     is_made = kind.__module__ == "types" and kind.__name__ not in vars(types)
     return _is_machinery(str(kind.__module__)) and not is_made
+
+
+@functools.lru_cache(1024)
+def _compiled_members(kind: type) -> frozenset[str]:
+    """NumPy's arrays and generators are places, and its other objects never change."""
+    own = [base for base in kind.__mro__ if not _is_machinerys_class(base)]
+    return compiled_members([base for base in own if not base.__module__.startswith("numpy")])
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -274,7 +282,7 @@ class Reach:
             if isinstance(value, _LOOKED_UP) or id(value) in self._attributes:
                 self._under[name].append(value)
             if hasattr(type(value), "__next__"):
-                self.footprint.iterators.add(name)
+                self.footprint.outside.iterators.add(name)
             if name in self._opening:
                 self._open(value)
 
@@ -364,6 +372,7 @@ class Reach:
                 self._waiting += [(name, getattr(value, "inner", None))]
             return
         self._waiting.append((kind.__name__, kind))
+        self.footprint.outside.note_object(name, _compiled_members(kind))
         if kind.__dictoffset__:
             self._visit_attributes(kind.__name__, value)
             if self._is_read_unseen(kind):

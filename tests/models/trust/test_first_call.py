@@ -13,6 +13,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -289,12 +290,13 @@ def _from_a_file(path):
 
 @each_front
 @pytest.mark.every_case
-@pytest.mark.parametrize("source", ["open", "pathlib", "torch", "clock", "iterator"])
+@pytest.mark.parametrize("source", ["open", "pathlib", "torch", "clock", "iterator", "extension"])
 @pytest.mark.filterwarnings("ignore:masked_vmap runs the model on each sample")
 def test_what_a_forward_reads_outside_of_python_is_read_at_each_call(front, source, tmp_path):
     def store(number):
         (tmp_path / "text").write_text(str(number))
         torch.save(number, tmp_path / "pickle")
+        tokenizer.add_tokens([str(n) for n in range(int(number))])
 
     read = {
         "open": lambda: _from_a_file(tmp_path / "text"),
@@ -302,7 +304,9 @@ def test_what_a_forward_reads_outside_of_python_is_read_at_each_call(front, sour
         "torch": lambda: torch.load(tmp_path / "pickle"),
         "clock": lambda: min(time.time(), 1) * 2,
         "iterator": lambda: next(repeated),
+        "extension": lambda: tokenizer.get_vocab_size(),
     }[source]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     model, repeated = front(Function(lambda x: x * read()), X), itertools.repeat(2.0)
     for number in (2.0, 2.0 if source in ("clock", "iterator") else 3.0):
         store(number)

@@ -35,7 +35,7 @@ def _renewed(own: Rehearsal, run: Callable[[], Any], may_keep: bool) -> list[Pla
     once, footprint.output = State(own.reach.places), None
     own.run_model(run)
     if footprint.output:
-        reason = "it prints, logs, stops, or reads a file, a clock or an iterator"
+        reason = "it prints, logs, stops, or reads a file, a clock, an iterator or a C object"
         raise RefusalError(f"{reason}, which a graph would not do", footprint.output)
     changes = [pair for pair in own.changes_since(once) if not own.is_incidental(pair[0])]
     for place, old in changes:
