@@ -43,7 +43,12 @@ _thread, _patching, _users = _Replacements(), ForkSafeLock(), Counter[Key]()
 
 class _StandIn:
     def __init__(self, stock: Any, key: Key, is_inherited: bool) -> None:
-        self.__wrapped__, self._key, self.is_inherited = stock, key, is_inherited
+        """The function of a class method takes the class first."""
+        self.stock, self._key, self.is_inherited = stock, key, is_inherited
+        self.__wrapped__ = stock.__func__ if isinstance(stock, classmethod) else stock
+        self.takes_the_class = isinstance(stock, (classmethod, ClassMethodDescriptorType)) or (
+            type(stock) is _StandIn and stock.takes_the_class
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (replacement := _thread.by_key.get(self._key)) is None:
@@ -51,7 +56,7 @@ class _StandIn:
         return replacement(self.__wrapped__, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if isinstance(self.__wrapped__, ClassMethodDescriptorType):
+        if self.takes_the_class:
             return MethodType(self, owner)
         return self if instance is None else MethodType(self, instance)
 
@@ -75,11 +80,7 @@ def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Itera
     with _patching.held():
         _users[key] += 1
         if not (type(table.get(name)) is _StandIn and table[name]._key == key):
-            stock = getattr(owner, name) if is_class else table[name]
-            if is_class and isinstance(
-                own := getattr_static(owner, name), ClassMethodDescriptorType
-            ):
-                stock = own  # one of C's, which takes the subclass first
+            stock = getattr_static(owner, name) if is_class else table[name]
             put(_StandIn(stock, key, is_inherited=name not in table))
     outer, _thread.by_key[key] = _thread.by_key.get(key), replacement
     try:
@@ -90,7 +91,7 @@ def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Itera
             _users[key] -= 1
             if not _users[key] and type(table.get(name)) is _StandIn:
                 stand_in = table[name]
-                delattr(owner, name) if stand_in.is_inherited else put(stand_in.__wrapped__)
+                delattr(owner, name) if stand_in.is_inherited else put(stand_in.stock)
 
 
 if sys.version_info >= (3, 11):

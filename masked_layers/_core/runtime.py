@@ -306,7 +306,7 @@ def gradients_by(own: Callable[..., Any]) -> AbstractContextManager[None]:
 def checkpoints_by(around: Callable[[Any], AbstractContextManager[Any]]) -> Iterator[None]:
     """A checkpointed function then just runs, within `around(args if reentrant else None)`."""
 
-    def reentrant(_: Any, function: Any, preserves_rng: bool, *args: Any) -> Any:
+    def reentrant(_: Any, kind: type, function: Any, preserves_rng: bool, *args: Any) -> Any:
         with around(args):
             return function(*args)
 
@@ -325,7 +325,10 @@ def checkpoints_by(around: Callable[[Any], AbstractContextManager[Any]]) -> Iter
 
 def autograd_functions_by(own: Callable[..., Any]) -> AbstractContextManager[None]:
     """This thread's `kind.apply(*args)` calls `own(stock, kind, *args)`."""
-    return intercepted(torch.autograd.function._SingleLevelFunction, "apply", own)
+    kind: type = torch.autograd.Function
+    if isinstance(vars(kind)["apply"], classmethod):  # which has Python of its own before C's
+        kind = torch.autograd.function._SingleLevelFunction
+    return intercepted(kind, "apply", own)
 
 
 def allows_tf32(kind: str) -> bool:

@@ -96,7 +96,7 @@ def test_hooks_see_the_gradients_of_the_padded_batch_once():
 
 ACTING = {
     "returns": lambda _, __, y: y - y.mean(2, True),
-    "writes": lambda _, __, y: y.sub_(y.mean(2, True)).sum().item() and None,
+    "writes": lambda _, __, y: {}.get(y.sub_(y.mean(2, True)).sum().item()),
     "shortens": lambda _, __, y: y[..., :1],
 }
 

@@ -1,16 +1,19 @@
 """Recording a call as one step, without looking into it: an unknown operator, or autograd's own."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import BuiltinMethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ...._core import tracing
+from ...._core import runtime, tracing
+from ...._core.patches import intercepted
 from ...._core.runtime import pytree
 from ...._core.symbols import SYMBOLIC
+from ...trust.reach import Reach
 from ..rules.opaque import OPAQUE, likely_shape
 from ..trace import BATCH
 from ..traced import Cell, Traced, slot_of
@@ -96,6 +99,22 @@ def record_function(
         _under_autocast, partial(apply, kind), device.type, tracing.autocast_state(device)
     )
     return record_opaque(recorder, run, kind.__name__, *given)
+
+
+@contextmanager
+def functions_as_steps(recorder: "Recorder", swap: Any, reach: Reach) -> Iterator[None]:
+    """A global such as `swish = Swish.apply` may be C's own method, which no patch reaches."""
+    with ExitStack() as undo:
+        undo.enter_context(runtime.autograd_functions_by(partial(record_function, recorder, swap)))
+        for table, name, value in reach.globals():
+            kind = value.__self__ if type(value) is BuiltinMethodType else None
+            if isinstance(kind, type) and issubclass(kind, torch.autograd.Function):
+                undo.enter_context(intercepted(table, name, _by_the_class))
+        yield
+
+
+def _by_the_class(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(stock.__self__, stock.__name__)(*args, **kwargs)
 
 
 def _under_autocast(run: Any, device: str, dtype: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,7 @@ from .gradients import gradient_and_value
 from .holes import Holes
 from .hooks import record_visit
 from .libraries import EXPORTING, symbolic_einx
-from .opaque import record_function
+from .opaque import functions_as_steps
 from .python import Conversion, symbolic_python
 from .recorder import Recorder
 from .rehearsing import Writes
@@ -159,7 +159,7 @@ def _record(
     tensors = _enter(recorder, example)
     for buffer in writes.buffers:
         recorder.allow_writes(buffer)
-    on_function = partial(record_function, recorder, own.stand_ins.swapped)
+    as_steps = functions_as_steps(recorder, own.stand_ins.swapped, reach)
     try:
         with (
             tracing.recording(None if example.is_portable else EXPORTING),
@@ -170,7 +170,7 @@ def _record(
             dense_block_masks(reach),
             draws_held_back(recorder.refuse),
             runtime.gradients_by(gradient_and_value),
-            runtime.autograd_functions_by(on_function) if writes.is_plain else nullcontext(),
+            as_steps if writes.is_plain else nullcontext(),
             Functions(recorder, own.stand_ins),
             recorder,
         ):
