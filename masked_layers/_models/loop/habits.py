@@ -88,6 +88,10 @@ class _Observation(NamedTuple):
     bar: str | None
 
 
+def _may_be_a_loss(x: Tensor) -> bool:
+    return not x.ndim and x.is_floating_point()
+
+
 def _observe(run: Run, arguments: Any, like: _Observation | None, own: Rehearsal) -> _Observation:
     objects = leaves_of(arguments)
     origins = Origins(tensors_in(arguments), like.origins.reductions if like else ())
@@ -100,7 +104,8 @@ def _observe(run: Run, arguments: Any, like: _Observation | None, own: Rehearsal
         before = {id(x) for _, old in changes for x in tensors_in(old)}
         found = [*tensors_in(result), *newly_kept(effects, before)]
         tensors = [
-            (x.shape, origins.of(x) if own.reach.takes_modes else Origin(not x.ndim)) for x in found
+            (x.shape, origins.of(x) if own.reach.takes_modes else Origin(_may_be_a_loss(x)))
+            for x in found
         ]
         written = [place for place in own.written() if id(place.tensor) not in watching.statistics]
         bars = [

@@ -14,6 +14,7 @@ from ...one_by_one import assert_matches, pad
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.every_case]
 
+GRAPH = "graph" if torch.__version__ >= "2.7" else "loop"  # 2.6 has no mode for its operator
 compiled_block_mask = torch.compile(create_block_mask)
 
 
@@ -24,7 +25,7 @@ def without_the_compiler_or_gradients():
         yield
 
 
-@pytest.mark.parametrize(("family", "route"), [("mistral", "graph"), ("gemma2", "loop")])
+@pytest.mark.parametrize(("family", "route"), [("mistral", GRAPH), ("gemma2", "loop")])
 def test_a_language_model(family, route):
     stock = tiny(family).eval()
     stock.set_attn_implementation("flex_attention")
@@ -33,7 +34,7 @@ def test_a_language_model(family, route):
     ids, mask = ml.pad_sequences(texts, padding_side="left")
     found = model(ids, mask.long()).logits
     explained = ml.explain_masking(model)
-    assert (explained.route, explained.graphs) == (route, int(route == "graph")), explained
+    assert (explained.route, explained.graphs) == (route, int(route == "graph")), explained.reason
     assert_close(found[mask], torch.cat([stock(x[None]).logits[0] for x in texts]))
 
 
@@ -42,7 +43,7 @@ def by_sign(x):
     signs, length = x[:, 0, :, 0] > 0, x.shape[2]
 
     def is_seen(b, h, query, key):
-        return (signs[b][query] == signs[b][key]) & (query + h > key)
+        return (signs[b, query] == signs[b, key]) & (query + h > key)
 
     return compiled_block_mask(is_seen, 1, 4, length, length, device="cpu")
 
@@ -57,9 +58,9 @@ def attend(x, blocks=None, **options):
 
 
 PROGRAMS = {
-    "no mask": (attend, "graph"),
-    "a mask from values": (lambda x: attend(x, by_sign(x), scale=0.3), "graph"),
-    "statistics": (lambda x: attend(x, return_lse=True), "graph"),
+    "no mask": (attend, GRAPH),
+    "a mask from values": (lambda x: attend(x, by_sign(x), scale=0.3), GRAPH),
+    "statistics": (lambda x: attend(x, return_lse=True), GRAPH),
     "blocks by hand": (lambda x: attend(x, by_hand(x)), "loop"),
     "blocks that it reads": (lambda x: x * by_sign(x).to_dense().sum(), "loop"),
 }
@@ -71,4 +72,4 @@ def test_a_program(name):
     batched = ml.masked_vmap(lambda x: run(x), {"mask": {"x": 2}})
     assert_matches(batched(*pad(samples, [2])), [*map(run, samples)], rtol=1e-5, atol=1e-5)
     explained = ml.explain_masking(batched)
-    assert (explained.route, explained.graphs) == (route, int(route == "graph")), explained
+    assert (explained.route, explained.graphs) == (route, int(route == "graph")), explained.reason

@@ -15,7 +15,7 @@ from ...._core.dtypes import work_dtype
 from ...._core.patches import intercepted
 from ...trust.reach import Reach
 
-_HOME = "torch.nn.attention.flex_attention"
+_HOME, _SHAPE_CHECK = "torch.nn.attention.flex_attention", "_validate_block_mask_shape"
 
 
 class _Dense(NamedTuple):
@@ -23,14 +23,16 @@ class _Dense(NamedTuple):
 
 
 def _block_mask(
-    _: Any, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, device: Any = None, **__: Any
+    _: Any, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, device: Any = None, **more: Any
 ) -> Any:
     """Sorting the blocks would fix their number, so it has only what flex_attention asks of it."""
     home = sys.modules[_HOME]
     mask = home.create_mask(mask_mod, B, H, Q_LEN, KV_LEN, device)
     kind: Any = type("BlockMask", (home.BlockMask,), {"shape": property(lambda own: own.sizes)})
     blocks = object.__new__(kind)
-    blocks.sizes, blocks.BLOCK_SIZE, blocks.as_tuple = mask.shape, (1, 1), lambda: (_Dense(mask),)
+    size = more.get("BLOCK_SIZE", 128)
+    blocks.BLOCK_SIZE = (size, size) if isinstance(size, int) else size
+    blocks.sizes, blocks.as_tuple = mask.shape, lambda: (_Dense(mask),)
     blocks.kv_num_blocks = SimpleNamespace(device=mask.device)
     return blocks
 
@@ -41,6 +43,8 @@ def dense_block_masks(reach: Reach) -> Iterator[None]:
     with ExitStack() as undo:
         if (home := sys.modules.get(_HOME)) is not None:
             stock = home.create_block_mask
+            if hasattr(home, _SHAPE_CHECK):  # it takes torch's own symbols only, and we check too
+                undo.enter_context(intercepted(home, _SHAPE_CHECK, lambda *_: None))
             for table, name, value in [*reach.globals(), (vars(home), "create_block_mask", stock)]:
                 if type(value) is FunctionType and stock in (value, vars(value).get("__wrapped__")):
                     undo.enter_context(intercepted(table, name, _block_mask))
