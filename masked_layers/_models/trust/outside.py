@@ -24,9 +24,7 @@ def compiled_members(classes: Iterable[type]) -> frozenset[str]:
     """Returns the members of those among the classes that a C extension defines."""
     found: set[str] = set()
     for members in map(vars, classes):
-        own = {
-            name for name, member in members.items() if name[:2] != "__" and _is_compiled(member)
-        }
+        own = {name for name in members if name[:2] != "__" and _is_compiled(members[name])}
         found |= own | (members.keys() & _UNNAMED) if own else set()
     return frozenset(found)
 

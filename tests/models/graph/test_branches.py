@@ -360,6 +360,8 @@ MAMBA = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "state
     ],
 )
 def test_models_of_transformers(family, options):
+    if family == "mamba2" and torch.__version__ < "2.7":
+        pytest.skip("it asks there whether the sample is one chunk")
     config = transformers.AutoConfig.for_model(family, use_cache=False, **options)
     model = transformers.AutoModel.from_config(config).eval()
     samples = [torch.randn(1, 3, *size) for size in IMAGES]

@@ -263,7 +263,6 @@ def test_each_idiom_is_captured_for_all_lengths(idiom, form):
         check(run, model, own_samples(*lengths, dtype=dtype), "both")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="its slice branches at the longest length")
 def test_a_transformer_states_its_longest_length_and_takes_keywords():
     own = ARCHITECTURES["bert"]
     model, (x, mask) = own.build(), own.batch()

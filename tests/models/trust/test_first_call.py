@@ -190,6 +190,7 @@ def test_one_backward_fires_a_parameters_hook_once(front):
 
 
 @each_front
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its profiler does not name the function")
 def test_torchs_profiler_goes_on_recording_python(front):
     def afterwards():
         return torch.ones(1)

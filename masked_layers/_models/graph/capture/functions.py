@@ -90,6 +90,11 @@ def _padded_again(data: Tensor, counts: Tensor, first: bool, value: Any, total: 
     return x.transpose(0, 1) if first else x, lengths
 
 
+def _is_by_sizes(part: Any) -> bool:
+    ends = (part.start, part.stop) if type(part) is slice and part.step is None else ()
+    return is_ragged(*ends) and not any(isinstance(end, Tensor) for end in ends)
+
+
 def _selected(x: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
     """torch would make plain numbers of the sizes that serve as indices."""
     items = list(key) if isinstance(key, tuple) else [key]
@@ -108,6 +113,8 @@ def _selected(x: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
         if isinstance(own, torch.SymInt):
             x = x.select(axis, own)
             continue
+        if _is_by_sizes(own):  # torch 2.6 would ask whether it is the whole axis
+            x, own = torch.ops.aten.slice.Tensor(x, axis, own.start, own.stop), slice(None)
         is_list = isinstance(own, list) and is_ragged(*pytree.tree_leaves(own))
         rest.append(_tensor(own, device=x.device) if is_list else own)
         axis += span
@@ -207,7 +214,7 @@ class Functions(TorchFunctionMode):
         if func is Tensor.__setitem__ and _is_one_value_for_each(*args):
             args[0].index_put_((args[1],), args[2])  # torch would ask whether there is just one
             return None
-        has_sizes = any(isinstance(number, SYMBOLIC) for number in given)
+        has_sizes = any(isinstance(own, SYMBOLIC) or _is_by_sizes(own) for own in given)
         if has_sizes and (result := _WITH_SIZES[func](*args, **kwargs)) is not NotImplemented:
             return result
         if func in RECURRENT and torch.is_autocast_enabled(args[0].device.type):
