@@ -46,9 +46,9 @@ class _StandIn:
         """The function of a class method takes the class first."""
         self.stock, self._key, self.is_inherited = stock, key, is_inherited
         self.__wrapped__ = stock.__func__ if isinstance(stock, classmethod) else stock
-        self.takes_the_class = isinstance(stock, (classmethod, ClassMethodDescriptorType)) or (
-            type(stock) is _StandIn and stock.takes_the_class
-        )
+        self.takes_the_class: bool = isinstance(
+            stock, (classmethod, ClassMethodDescriptorType)
+        ) or (type(stock) is _StandIn and stock.takes_the_class)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (replacement := _thread.by_key.get(self._key)) is None:

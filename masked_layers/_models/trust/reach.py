@@ -372,7 +372,7 @@ class Reach:
                 self._waiting += [(name, getattr(value, "inner", None))]
             return
         self._waiting.append((kind.__name__, kind))
-        self.footprint.outside.note_object(name, _compiled_members(kind))
+        self.footprint.outside.note_object(name, _compiled_members(kind))  # type: ignore[arg-type]
         if kind.__dictoffset__:
             self._visit_attributes(kind.__name__, value)
             if self._is_read_unseen(kind):

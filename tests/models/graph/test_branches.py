@@ -277,9 +277,28 @@ def has_a_helper_with_an_effect(x):
     return x * calls["count"]
 
 
+def names_one_copy_twice(x):
+    y, z = x * 1, x * 1
+    if x.shape[2] % 2:
+        y = z = F.pad(y, (0, 1))
+    y += 1
+    return z
+
+
+def hands_on_a_list_that_it_has_changed(x):
+    sides = [0, 0]
+    if x.shape[2] % 2:
+        sides[1] = 1
+        chosen = sides
+    else:
+        chosen = [0, 0]
+    return F.pad(x, chosen)
+
+
 TRAPS = [scales_too, pads_with_another_value, shifts, keeps_a_word, compares_a_flag, appends]
 TRAPS += [extends, writes_to_what_may_be_its_input, changes_the_dtype, differs_at_one_length]
 TRAPS += [takes_from_an_iterator, compares_a_returned_flag, has_a_helper_with_an_effect]
+TRAPS += [names_one_copy_twice, hands_on_a_list_that_it_has_changed]
 
 
 @pytest.mark.parametrize("first", [20, 21])

@@ -70,14 +70,14 @@ def _rounded_down_once_more(condition: Expr) -> Iterator[tuple[Expr, Size]]:
             yield from ((atom, (n - 1) // abs(count)) for n in dividends)
 
 
-def _exchanged(value: Size, atoms: dict[Expr, Size]) -> Size:
-    return sizes.evaluate(value, {}, lambda *given: atoms.get(own := apply(*given), own))
+def _exchanged(value: Size, atom: Expr, new: Size) -> Size:
+    return sizes.evaluate(value, {}, lambda *given: new if (own := apply(*given)) == atom else own)
 
 
 def _candidates(values: Sequence[Size], conditions: Sequence[Expr]) -> Iterator[Size]:
     yield from values
     exchanges = [pair for own in conditions for pair in _rounded_down_once_more(own)]
-    yield from (_exchanged(own, dict([pair])) for pair in exchanges for own in values)
+    yield from (_exchanged(own, *pair) for pair in exchanges for own in values)
     for one, other in permutations(values, 2):
         yield from (one + (other - one) * (atom - lower) for atom, lower in exchanges)
         yield from (apply(name, one, other) for name in ("max", "min"))
@@ -86,8 +86,10 @@ def _candidates(values: Sequence[Size], conditions: Sequence[Expr]) -> Iterator[
 class Merger:
     """Its methods take one value for each path."""
 
-    def __init__(self, recorder: Recorder, paths: Sequence[Path]) -> None:
-        self._recorder, self._paths = recorder, paths
+    def __init__(self, recorder: Recorder, paths: Sequence[Path], lists: Sequence[Any]) -> None:
+        """`lists` are those that the paths may have written to."""
+        self._recorder, self._paths, self._lists = recorder, paths, {*map(id, lists)}
+        self._owners: dict[int, Traced] = {}  # what stands for the memory of a path's tensor
         self._calls = {key: call for path in paths for key, call in path.calls.items()}
         self._tensors: dict[tuple[int, ...], Traced] = {}
         self._is_a_flag = False  # whether the source shows that only the value's truth is used
@@ -122,6 +124,8 @@ class Merger:
         kinds = {type(value) for value in given}
         if len(given) > 1 and all(own is first for own in given):
             return first
+        if self._lists.intersection(map(id, given)):
+            raise UnlikeError
         if kinds == {Traced}:
             if (key := tuple(map(id, values))) not in self._tensors:
                 self._tensors[key] = self._tensor(values)
@@ -163,16 +167,15 @@ class Merger:
                 y = self._called(lead, each)
                 if any((x.dtype, x.device) != (y.dtype, y.device) for x in given):
                     break
-                for x in [x for x in map(self._viewed, given) if x is not None]:
-                    _may_share_memory(x, y)
+                for x in map(self._viewed, given):
+                    is_new = id(x) in self._calls
+                    _may_share_memory(self._owners.setdefault(id(x), y) if is_new else x, y)
                 return y
         raise UnlikeError
 
-    def _viewed(self, x: Traced) -> Traced | None:
-        """Returns the older tensor whose memory a path's tensor may lie in."""
-        while (call := self._calls.get(id(x))) is not None:
-            if not call.op.is_view:
-                return None
+    def _viewed(self, x: Traced) -> Traced:
+        """Returns the tensor in whose memory a path's tensor may lie."""
+        while (call := self._calls.get(id(x))) is not None and call.op.is_view:
             x = call.arguments["self"]
         return x
 

@@ -145,6 +145,8 @@ class _Replacer:
         given = {name: x for name, x in frame.f_locals.items() if name in self._statement.named}
         lists = [*{id(value): value for value in given.values() if type(value) is list}.values()]
         before = [*map(list, lists)]
+        for x in [x for x in given.values() if isinstance(x, Traced)]:
+            recorder.traced(x)  # a view catches up with writes now, in steps that are kept
 
         def run() -> dict[str, Any]:
             try:
@@ -156,7 +158,7 @@ class _Replacer:
         try:
             paths = _paths(recorder, run)
             with recorder.unless_it_fails():
-                results = Merger(recorder, paths).results(self._statement)
+                results = Merger(recorder, paths, lists).results(self._statement)
             _fill(lists, results.pop(ITEMS))
             return results
         except (UnlikeError, RefusalError):
