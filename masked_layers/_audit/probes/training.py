@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -16,7 +15,8 @@ from ..compare import Shapes
 from ..trace import Call, Observer
 from .lab import Lab, Subject
 
-_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout}
+# Without torch.dropout, which a graph also calls for draws that the model makes in other ways.
+_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 
 
 class _WithoutDropout(TorchFunctionMode):

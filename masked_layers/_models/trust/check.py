@@ -66,6 +66,8 @@ class Check:
 
         def keep(x: Any) -> None:
             with tracing.unwatched():
+                if x.grad is None:  # as some operators give for an empty input
+                    return
                 grad = self._wide(x.grad if is_dense(x.grad) else x.grad.to_dense())
                 grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
                 if grad.ndim > 1 and grad.numel() > 2**14:
