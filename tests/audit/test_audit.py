@@ -590,11 +590,10 @@ def test_the_report_ends_with_a_line_that_mends_the_model():
     def run(self, x, mask):
         return self.norm(self.loop(self.first(x)).mT).mT
 
-    # In train mode, batch norm keeps mask_model from running the whole model apart by itself.
     model = Net(run, first=nn.Linear(5, 6), loop=Stepping(), norm=nn.BatchNorm1d(6))
     line = str(audit(model)).splitlines()[-1]
-    assert line == "mask_model(model, 'mask', alone=['loop'])"
-    assert "forward" not in vars(model.loop)
+    assert line == "mask_model(model, 'mask')"
+    assert "forward" not in vars(model)
     assert audit(eval(line, {"mask_model": ml.mask_model, "model": model})).ok
 
 

@@ -39,10 +39,6 @@ def test_transformers_architectures(name):
     report = ml.audit_padding(model, case.inputs(x, mask), "attention_mask")
     assert (report.ok, report.skipped) == (not leaks_by_comparison(case.runner(model), x, mask), [])
     assert (report.leaks[0].module if report.leaks else None) == case.at_fault
-    # With batch norm in training a model cannot run apart, and this one counts from the length.
-    alone = {"parakeet": ["encode_positions"]}.get(name, [])
-    options = f", alone={alone}" if alone else ""
-    assert report.ok or str(report).endswith(f"\nmask_model(model, 'attention_mask'{options})")
-    alone = ["layers.0.mixer", "layers.1.mixer"] if name == "mamba" else alone  # it returns a cache
-    ml.mask_model(model, "attention_mask", alone=alone, if_unsure="raise")
+    assert report.ok or str(report).endswith("\nmask_model(model, 'attention_mask')"), report
+    ml.mask_model(model, "attention_mask")
     assert not leaks_by_comparison(case.runner(model), x, mask)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:transformers", "ignore::UserWarning:torch"
 )
 # The rest are in a graph.
-APART = "cell_loop length_regulator longformer sew_d bloom wavlm_xvector"
+APART = "cell_loop length_regulator wavlm_xvector"
 
 
 def check(name, alone):

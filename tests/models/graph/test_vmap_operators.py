@@ -132,4 +132,5 @@ def test_an_operator_goes_into_a_graph_and_is_right(name, infos):
     outcomes = {*islice(found, 12)} - {None} or {*found} - {None}  # torch may refuse the first
     assert "graph" in outcomes
     # A sample's other arguments may fit one length only, and a few forms have no rule.
-    assert all(own == "graph" or "only where" in own or "no rule" in own for own in outcomes)
+    allowed = ("only where", "no rule", "returns is unknown")
+    assert all(own == "graph" or any(words in own for words in allowed) for own in outcomes)
