@@ -36,7 +36,7 @@ from ._nn.normalization import MaskedBatchNorm, MaskedGroupNorm, MaskedInstanceN
 from ._nn.pooling import MaskedAttentionPool, MaskedPool
 from ._nn.reductions import MaskedMean, MaskedReduce, MaskedSum
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 _stored.register_old_paths()
 
