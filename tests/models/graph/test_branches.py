@@ -394,3 +394,16 @@ def test_models_of_transformers(family, options):
     with torch.no_grad():
         captured = ml.masked_vmap(run, {"mask": {"x": axes}}).capture(*pad(samples, axes))
         assert_matches(captured(*pad(samples, axes)), [*map(run, samples)], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("run", [cropped_again, through_a_list])
+def test_the_one_graph_exports(run):
+    x, mask = pad([own.detach() for own in sequences([23, 9])], [2])
+    graph, any_size = ml.masked_vmap(run, X).capture(x, mask=mask), torch.export.Dim.DYNAMIC
+    axes = {"x": {0: any_size, 2: any_size}, "mask": {0: any_size, 1: any_size}}
+    program = torch.export.export(graph, (x,), {"mask": mask}, dynamic_shapes=axes).module()
+    for lengths in ([12, 7, 30], [5, 8, 33]):
+        samples = [own.detach() for own in sequences(lengths)]
+        x, mask = pad(samples, [2])
+        assert_matches(program(x, mask=mask), [*map(run, samples)])
