@@ -99,7 +99,8 @@ def _forward_hooks(module: nn.Module, table: str) -> Iterator[Hook]:
 
 def _offloader(module: nn.Module) -> Any:
     """Returns accelerate's hook if that keeps the module's weights elsewhere between calls."""
-    hook = vars(module).get("_hf_hook")
+    if (hook := vars(module).get("_hf_hook")) is None:
+        return None
     parts = getattr(hook, "hooks", [hook])
     return hook if any(getattr(part, "offload", False) for part in parts) else None
 

@@ -14,6 +14,7 @@ from .patches import intercepted
 
 Operator = torch._ops.OpOverload
 below_autograd = torch._C._AutoDispatchBelowAutograd  # where composite operators stay whole
+_mode_at = torch._C._get_dispatch_stack_at
 paused = _disable_current_modes
 without_torch_function = torch._C._disabled_torch_function_impl
 
@@ -27,6 +28,14 @@ def unwatched() -> Iterator[None]:
 
 def is_watching(mode: TorchDispatchMode) -> bool:
     return mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def call_past(kind: type, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Makes the call unseen by a dispatch mode of this kind, if that is the only mode."""
+    if torch._C._len_torch_dispatch_stack() != 1 or type(_mode_at(0)) is not kind:
+        return function(*args, **kwargs)
+    with torch._C._DisableTorchDispatch():
+        return function(*args, **kwargs)
 
 
 class DispatchMode(TorchDispatchMode):

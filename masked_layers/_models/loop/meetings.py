@@ -133,7 +133,7 @@ def meeting(
 
     def on_module(stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(module, nn.SyncBatchNorm) or hooks.fetches_weights(module):
-            return call_module(module, Passage(args, kwargs), run_hook)
+            return call_module(module, args, kwargs, run_hook)
         return stock(module, *args, **kwargs)
 
     with ExitStack() as undo:

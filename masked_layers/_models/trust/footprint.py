@@ -34,6 +34,15 @@ class _Line:
     globals: set[str] = field(default_factory=set)  # among the named
     changes_a_container: bool = False
 
+    def note(self, operation: str, arguments: tuple[Any, ...]) -> None:
+        names = {own for own in arguments if type(own) is str}
+        (self.stored if operation in _STORES else self.named).update(names)
+        if operation == "LOAD_GLOBAL":
+            self.globals |= names
+        if "requires_grad_" in names:
+            self.stored.add("requires_grad")
+        self.changes_a_container |= not names.isdisjoint(_CHANGING)
+
     def stores_by_any_name(self) -> bool:
         return bool(self.named & _SETTERS or (self.named & _TABLES and self.changes_a_container))
 
@@ -47,13 +56,10 @@ def _writing_lines(code: CodeType) -> dict[int, _Line]:
     for instruction in dis.get_instructions(code):
         line = lines[number := starts.get(instruction.offset) or number]
         name, value = instruction.opname, instruction.argval
-        names = {own for own in (value if type(value) is tuple else [value]) if type(own) is str}
-        (line.stored if name in _STORES else line.named).update(names)
-        line.globals |= names if name == "LOAD_GLOBAL" else set()
-        line.stored |= {"requires_grad"} if "requires_grad_" in names else set()
         is_in_place = name == "BINARY_OP" and instruction.argrepr.endswith("=")
-        is_in_place |= name.startswith("INPLACE_")
-        line.changes_a_container |= name in _ITEM_STORES or is_in_place or bool(names & _CHANGING)
+        line.changes_a_container |= is_in_place or name in _ITEM_STORES or name[:8] == "INPLACE_"
+        if type(value) is str or type(value) is tuple:
+            line.note(name, (value,) if type(value) is str else value)
     return {
         number: line
         for number, line in lines.items()
@@ -79,8 +85,6 @@ class Footprint:
         lines = _writing_lines(frame.f_code)
         frame.f_trace_lines = bool(lines)
         self._stored.add(frame.f_code.co_name)  # as a cached property stores its result
-        if self.outside.is_used_by(frame.f_code):
-            self.note_output(frame)
         return functools.partial(self._note, lines)
 
     def _note(self, lines: dict[int, _Line], frame: FrameType, event: str, result: Any) -> None:

@@ -14,24 +14,24 @@ from ..._functional.normalization import batch_norm_of
 Pass = Callable[[Hook, Passage], Passage]
 
 
-def _is_our_batch_norm(module: Any) -> bool:
-    """torch's own would call other ranks, or read its counter."""
+def _forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch's own batch norm would call other ranks, or read its counter."""
     forward = type(module).forward
     is_counting = forward is BatchNorm.forward and module.momentum is None
-    return module.training and (is_counting or forward is nn.SyncBatchNorm.forward)
+    if not (module.training and (is_counting or forward is nn.SyncBatchNorm.forward)):
+        return hooks.inner_forward(module)(*args, **kwargs)
+    (x,) = (*args, *kwargs.values())
+    return batch_norm_of(module, x, including_all(x), isinstance(module, nn.SyncBatchNorm))
 
 
-def call_module(module: nn.Module, passage: Passage, run_hook: Pass) -> Any:
+def call_module(module: nn.Module, args: Any, kwargs: Any, run_hook: Pass) -> Any:
     """Returns the module's result. Some batch norms become one call that a function mode sees."""
-    around = hooks.hooks_of(module)
+    if not (around := hooks.hooks_of(module)):
+        return _forward(module, args, kwargs)
+    passage = Passage(args, kwargs)
     for hook in around:
         passage = run_hook(hook, passage) if hook.is_before else passage
-    if _is_our_batch_norm(module):
-        (x,) = (*passage.args, *passage.kwargs.values())
-        result = batch_norm_of(module, x, including_all(x), isinstance(module, nn.SyncBatchNorm))
-    else:
-        result = hooks.inner_forward(module)(*passage.args, **passage.kwargs)
-    passage = passage._replace(result=result)
+    passage = passage._replace(result=_forward(module, passage.args, passage.kwargs))
     for hook in around:
         passage = passage if hook.is_before else run_hook(hook, passage)
     return passage.result

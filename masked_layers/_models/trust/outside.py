@@ -33,15 +33,19 @@ class Outside:
     def __init__(self) -> None:
         self.iterators: set[str] = set()  # the names under which the model holds one
         self._compiled: dict[str, set[str]] = {}  # the members of such objects, by their names
+        self.count = 0  # of such objects
 
     def note_object(self, name: str, compiled: Collection[str]) -> None:
         if compiled:
             self._compiled.setdefault(name, set()).update(compiled)
+            self.count += 1
 
     def is_used_by(self, code: CodeType) -> bool:
         """Whether the code names an object of a C extension, and may call it."""
-        names = {*code.co_names, *code.co_freevars, *_UNNAMED} if self._compiled else ()
-        return any(name in names and own & {*names} for name, own in self._compiled.items())
+        names = code.co_names + code.co_freevars
+        if self._compiled.keys().isdisjoint(names):
+            return False
+        return any(self._compiled.get(name, set()) & {*names, *_UNNAMED} for name in names)
 
     def is_read_by(self, frame: FrameType, named: set[str], globals: Collection[str]) -> bool:
         """For a line that has these names, of which some are global."""

@@ -7,7 +7,6 @@ and all that they and the model lead to, through containers, closures and attrib
 import dataclasses
 import functools
 import gc
-import logging
 import os
 import sys
 import threading
@@ -15,8 +14,7 @@ import types
 import weakref
 from argparse import Namespace
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -26,6 +24,7 @@ from torch import Tensor, nn
 
 from ..._core import hooks, runtime
 from .footprint import Footprint
+from .machinery import LAYERS, is_machinery, is_machinerys_class
 from .outside import compiled_members
 from .places import SCALARS, Attributes, Contents, Form, Named, Place, is_equal, stream_of
 from .ranks import is_sharded
@@ -44,47 +43,18 @@ _WRAPPERS: tuple[type, ...] = (
 _WRAPPERS += (partial, functools.partialmethod, functools.cached_property)
 _SEARCHED = (nn.Module, types.SimpleNamespace, Namespace)  # whoever wrote their class
 _LOOKED_UP = (types.ModuleType, dict, list, set, deque, tuple)  # by their names
-_LOGGING = logging.Logger.handle.__code__
 CACHED = type(functools.cache(int))
-# The parts of torch that belong to a model.
-_LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.distributions.")
-
-
-@functools.cache
-def _is_machinery(module: str) -> bool:
-    """Python's code, ours and the tensor libraries' keep nothing that a result depends on."""
-    package = module.partition(".")[0]
-    is_library = package in (
-        "torch",
-        "einops",
-        "einx",
-        "sympy",
-        "masked_layers",
-    ) and not module.startswith(_LAYERS)
-    return is_library or package in sys.stdlib_module_names
-
-
-def _is_machinerys_class(kind: type) -> bool:
-    """`make_dataclass` and `types.new_class` put a user's class into the module `types`."""
-    is_made = kind.__module__ == "types" and kind.__name__ not in vars(types)
-    return _is_machinery(str(kind.__module__)) and not is_made
 
 
 @functools.lru_cache(1024)
 def _compiled_members(kind: type) -> frozenset[str]:
     """NumPy's arrays and generators are places, and its other objects never change."""
-    own = [base for base in kind.__mro__ if not _is_machinerys_class(base)]
+    own = [base for base in kind.__mro__ if not is_machinerys_class(base)]
     return compiled_members([base for base in own if not base.__module__.startswith("numpy")])
 
 
 def _names_in(code: types.CodeType) -> set[str]:
     return {*code.co_names, *(own for own in code.co_consts if isinstance(own, str))}
-
-
-def _caller_of_machinery(frame: types.FrameType) -> types.FrameType:
-    while frame.f_back is not None and _is_machinery(frame.f_globals.get("__name__") or ""):
-        frame = frame.f_back
-    return frame
 
 
 def _refill(local: threading.local, items: Any) -> None:
@@ -156,7 +126,7 @@ class Reach:
         return [
             (code, namespace)
             for code, namespace, _ in self._codes.values()
-            if not namespace.get("__name__", "").startswith(_LAYERS)
+            if not namespace.get("__name__", "").startswith(LAYERS)
         ]
 
     def globals(self) -> list[tuple[dict[str, Any], str, Any]]:
@@ -176,50 +146,19 @@ class Reach:
         """Whether a run gathers parameters from other ranks."""
         return any(is_sharded(module) for module in self.modules if module is not self._entered)
 
-    @contextmanager
-    def following(self, on_found: Callable[[], None]) -> Iterator[None]:
-        """Adds what this thread's code names, and tells of it before that code runs."""
-        importing: list[types.FrameType] = []  # no import or exec is watched or undone
-        passed_over: dict[int, types.CodeType] = {}
-
-        def in_import(_: types.FrameType, event: str, __: Any) -> None:
-            if event == "return":
-                importing.clear()
-
-        def on_call(frame: types.FrameType, *_: Any) -> Any:
-            if importing or id(frame.f_code) in passed_over:
-                return None
-            if frame.f_code.co_name in ("_find_and_load", "<module>"):
-                importing.append(frame)
-                return in_import
-            if not _is_machinery(module := frame.f_globals.get("__name__") or ""):
-                self._enter(frame, module)
-                on_found()
-                return self.footprint.follow(frame)
-            if frame.f_code is _LOGGING:
-                self.footprint.note_output(_caller_of_machinery(frame))
-            else:
-                passed_over[id(frame.f_code)] = frame.f_code
-            return None
-
-        before = sys.gettrace()  # a profiler's function could not be put back, if it is C
-        sys.settrace(on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(before)
-
-    def _enter(self, frame: types.FrameType, module: str) -> None:
+    def enter(self, frame: types.FrameType) -> bool:
+        """Adds what the code names. Returns whether another call of it may reach more."""
         code = frame.f_code
         if id(code) not in self._codes:
-            names = _names_in(code)
-            is_opening = not module.startswith(_LAYERS) and bool(names & _BY_ANY_NAME)
+            names, module = _names_in(code), frame.f_globals.get("__name__") or ""
+            is_opening = not module.startswith(LAYERS) and bool(names & _BY_ANY_NAME)
             self._codes[id(code)] = code, frame.f_globals, is_opening
             self._read_code(frame.f_globals, names, is_opening)
-        if self._codes[id(code)][2]:
+        if is_opening := self._codes[id(code)][2]:
             for value in frame.f_locals.values():
                 self._open(value)
         self._search()
+        return is_opening
 
     def _read_code(self, namespace: dict[str, Any], names: set[str], is_opening: bool) -> None:
         self._python_modules.clear()
@@ -247,7 +186,7 @@ class Reach:
             return
         self._python_modules[id(module)] = module
         table = vars(module)
-        if module.__name__ == "random" or not _is_machinery(module.__name__):
+        if module.__name__ == "random" or not is_machinery(module.__name__):
             self._read_globals(table, names)
             for name in names & table.keys():
                 if isinstance(table[name], types.ModuleType):
@@ -306,7 +245,7 @@ class Reach:
             for base in value.__mro__:
                 if base is not value:
                     self._waiting.append((base.__name__, base))
-            if not (_is_machinerys_class(value) or value.__module__.startswith(_LAYERS)):
+            if not (is_machinerys_class(value) or value.__module__.startswith(LAYERS)):
                 self._visit_attributes(value.__name__, value)
         elif kind is types.FunctionType:
             self._visit_function(value)
@@ -333,19 +272,19 @@ class Reach:
             self._waiting += [(key if isinstance(key, str) else name, own) for key, own in pairs]
         else:
             self._waiting += [(name, own) for own in container]
-        if not _is_machinery(type(container).__module__):
+        if not is_machinery(type(container).__module__):
             self._visit_object(name, container)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         names = function.__code__.co_freevars
         for name, cell in zip(names, function.__closure__ or (), strict=True):
             place = (cell, "cell_contents")
-            if not _is_machinery(function.__globals__.get("__name__") or ""):
+            if not is_machinery(function.__globals__.get("__name__") or ""):
                 self._keep(Named(name, partial(getattr, *place), partial(setattr, *place)))
             else:  # a decorator's, such as no_grad's, around a function of the model
                 held = gc.get_referents(cell)
                 self._waiting += [(name, own) for own in held if callable(own)]
-        if not _is_machinery(function.__globals__.get("__name__") or ""):
+        if not is_machinery(function.__globals__.get("__name__") or ""):
             defaults = (function.__defaults__, *(function.__kwdefaults__ or {}).values())
             self._waiting.append((function.__name__, defaults))
             self._visit_attributes(function.__name__, function)
@@ -365,7 +304,7 @@ class Reach:
             place = (value, "training")
             self._keep(Place("training", partial(getattr, *place), partial(setattr, *place)))
             return
-        if _is_machinerys_class(kind) and not issubclass(kind, _SEARCHED):
+        if is_machinerys_class(kind) and not issubclass(kind, _SEARCHED):
             if kind.__module__ == "collections":  # such as a ChainMap
                 self._waiting += [(name, own) for own in getattr(value, "__dict__", {}).values()]
             elif kind.__module__.startswith("masked_layers."):  # which may stand in for a forward
@@ -408,7 +347,7 @@ class Reach:
     def _is_read_unseen(self, kind: type) -> bool:
         """Whether code that is not followed reads the attributes of such an object."""
         for base in kind.__mro__:
-            is_layer = issubclass(base, nn.Module) and _is_machinery(base.__module__)
+            is_layer = issubclass(base, nn.Module) and is_machinery(base.__module__)
             if is_layer or base.__module__.partition(".")[0] in ("collections", *self._opened):
                 return True
         return bool(self._opened) and dataclasses.is_dataclass(kind)

@@ -17,8 +17,10 @@ from ..._core.patches import ForkSafeLock, intercepted
 from ..._functional.normalization import batch_norm_of
 from . import norms, ranks
 from .chance import is_random, without_chance
+from .following import following
 from .module_calls import Pass, call_module, with_fetched_dtypes
 from .places import Entry, Form, Place, Stream, Values, is_dense
+from .pure import is_pure
 from .reach import Reach
 from .stand_ins import StandIns, is_plain
 from .state import State
@@ -84,7 +86,7 @@ class Rehearsal:
                     hooks.set_up_lazily(module, args, kwargs)
                 self.reach.add_again(module)
                 self._catch_up()
-            return call_module(module, Passage(args, kwargs), run_hook)
+            return call_module(module, args, kwargs, run_hook)
 
         def silently(*_: Any, **__: Any) -> None:
             self.reach.footprint.note_output(sys._getframe(2))
@@ -93,7 +95,7 @@ class Rehearsal:
             hooks.module_calls_by(on_module),
             intercepted(builtins, "print", silently),
             intercepted(builtins, "breakpoint", silently),
-            self.reach.following(self._catch_up),
+            following(self.reach, self._catch_up),
         ):
             yield
 
@@ -181,7 +183,10 @@ class Rehearsal:
             self._written |= {key: (before[key], State(own)) for key, own in places.items()}
             self._note_held(found)
 
-    def note_precision(self, op: Any, y: Tensor) -> None:
+    def note_precision(self, op: Any, result: Any) -> None:
+        y = result[0] if type(result) is tuple and result else result
+        if type(y) is not Tensor or not (y.is_floating_point() and y.numel()):
+            return
         if self.precision >= _FLOAT32 and y.dtype is torch.float32 and not y.is_cuda:
             return
         is_widened = self.widening is not None and self.widening.is_complete and y.dtype in HALVES
@@ -196,9 +201,10 @@ def _has_memory(x: Any) -> bool:
 
 
 def uses_tf32(op: Any, y: Tensor) -> bool:
-    if not (y.is_cuda and y.dtype in (torch.float32, *HALVES) and isinstance(op, tracing.Operator)):
+    """`op` is an operator or a torch function."""
+    if not (y.is_cuda and y.dtype in (torch.float32, *HALVES)):
         return False
-    name = tracing.name_of(op)
+    name = op.__name__.partition(".")[0]
     if "conv" in name or "rnn" in name:
         return torch.backends.cudnn.enabled and runtime.allows_tf32(
             "rnn" if "rnn" in name else "conv"
@@ -223,15 +229,15 @@ class _Operators(tracing.DispatchMode):
         result = (
             widening.run(self._run, op, args, kwargs) if widening else self._run(op, args, kwargs)
         )
-        y = result[0] if type(result) is tuple and result else result
-        if type(y) is Tensor and y.is_floating_point() and y.numel():
-            self._rehearsal.note_precision(op, y)
+        self._rehearsal.note_precision(op, result)
         return result
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, tracing.Operator) or not (is_random(op) or tracing.changed_by(op)):
             return op(*args, **kwargs)
         arguments, written = tracing.bound(op, args, kwargs), tracing.changed_by(op)
+        if not written:
+            return without_chance(op, arguments)
         with self._rehearsal.writing(runtime.pytree.tree_leaves([arguments[n] for n in written])):
             return without_chance(op, arguments) if is_random(op) else op(*args, **kwargs)
 
@@ -247,8 +253,13 @@ class _Functions(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # which traces through a mode
             return func(*args, **kwargs or {})
         rehearsal, kwargs = self._rehearsal, kwargs or {}
-        swapped = rehearsal.stand_ins.swapped
-        args, kwargs = swapped(args), kwargs and swapped(kwargs)
+        if rehearsal.stand_ins:
+            swapped = rehearsal.stand_ins.swapped
+            args, kwargs = swapped(args), kwargs and swapped(kwargs)
+        if rehearsal.widening is None and is_pure(func, args, kwargs):
+            result = tracing.call_past(_Operators, func, args, kwargs)
+            rehearsal.note_precision(func, result)
+            return result
         if rehearsal.freezes_norms and func in norms.BATCH_NORMS:
             return (
                 args[1] if func is batch_norm_of else norms.NORMS[func](*args, **kwargs).input

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import masked_layers as ml
+from masked_layers._models.trust.reach import Reach
+from masked_layers._models.trust.rehearsal import rehearsal
 
 X = {"mask": {"x": 1}}
 MASK = ml.lengths_to_mask([5, 3])
@@ -172,3 +174,32 @@ def test_a_change_to_a_tensors_attributes_or_memory_happens_once_in_a_call(chang
     for _ in range(2):
         assert_close(model(x, mask=mask), stock(x) * mask[..., None])
         assert_close(model.state_dict(), stock.state_dict())
+
+
+class Counting(torch.Tensor):
+    """Each product with it counts itself in a buffer."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.mul:
+            args[1].count.add_(1)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def by_a_subclass(model, x):
+    factor = torch.ones(()).as_subclass(Counting)
+    factor.count = model.count
+    return torch.mul(x, factor)
+
+
+@pytest.mark.parametrize(
+    "run", [by_a_subclass, lambda model, x: torch.add(model.count, 1, out=model.count) * x]
+)
+def test_a_write_within_a_call_that_is_mostly_pure_is_undone(run):
+    model = nn.Module()
+    model.register_buffer("count", torch.zeros(()))
+    with rehearsal(Reach(model)) as own:
+        own.run_model(run, model, torch.ones(2))
+        assert model.count == 1
+    assert model.count == 0
