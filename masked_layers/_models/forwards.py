@@ -27,6 +27,13 @@ from .trust.rehearsal import is_rehearsing
 _entered: ContextVar[tuple[Settings, ...]] = ContextVar("entered", default=())
 
 
+def _call_stock(module: nn.Module, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """After a graph break, the compiler would look a bound `forward` up again, and find ours."""
+    if inner is not None:
+        return inner(*args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
+
+
 class AloneForward:
     """For a submodule that runs alone. Pickles name this class."""
 
@@ -39,9 +46,9 @@ class AloneForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            return _call_stock(self.module, self.inner, args, kwargs)
         with running_alone():
-            return self.__wrapped__(*args, **kwargs)
+            return _call_stock(self.module, self.inner, args, kwargs)
 
 
 class MaskedForward:
@@ -116,7 +123,7 @@ class MaskedForward:
                 n in kwargs for n in (POSITIONS, *OF_PACKED_ROWS)
             )
             if self.is_inner or not may_have_a_mask:
-                return self.stock()(*args, **kwargs)
+                return _call_stock(self.model, self.inner, args, kwargs)
             if torch.compiler.is_dynamo_compiling():
                 result = self._call_with_mask(args, kwargs, is_compiled=True)
                 return result.run() if isinstance(result, Compilable) else result
@@ -128,7 +135,7 @@ class MaskedForward:
     ) -> Any:
         entry, settings, arguments = self._entry, self.settings, self._entry.reader.arguments
         if self.is_inner and any(own is settings for own in _entered.get()):
-            return self.stock()(*args, **kwargs)
+            return _call_stock(self.model, self.inner, args, kwargs)
         if any(own is self.model for own in passed.get()):
             run = functools.partial(self._as_it_is, args, kwargs)
             return Compilable(run) if is_compiled else run()
@@ -141,7 +148,7 @@ class MaskedForward:
         values = opened(given, self.names)
         found = [values[name] for name in self.names if values.get(name) is not None]
         if self.is_inner and not (found and self._is_a_padding_mask(found[0], given)):
-            return self.stock()(*args, **kwargs)
+            return _call_stock(self.model, self.inner, args, kwargs)
         is_given = bool(found) or any(name in given for name in arguments.added)
         self.has_had_a_mask |= is_given
         settings.has_seen_a_mask |= is_given
@@ -168,10 +175,10 @@ class MaskedForward:
     def _as_it_is(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kwargs = {name: x for name, x in kwargs.items() if name not in self.reader.left_out}
         if torch.compiler.is_dynamo_compiling():  # under which no submodule is a way in
-            return self.stock()(*args, **kwargs)
+            return _call_stock(self.model, self.inner, args, kwargs)
         token = _entered.set((*_entered.get(), self.settings))
         try:
-            return self.stock()(*args, **kwargs)
+            return _call_stock(self.model, self.inner, args, kwargs)
         finally:
             _entered.reset(token)
 

@@ -168,6 +168,17 @@ def test_distributed_data_parallel(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize("alone", [(), ["conv"]])
+def test_a_compiled_model_with_a_graph_break_runs_without_a_mask(alone):
+    stock = Function(lambda self, x: self.conv(x))
+    stock.conv = Function(lambda self, x: torch.compiler.disable(torch.relu)(self.conv(x)))
+    model, (x, *_) = ml.mask_model(copy.deepcopy(stock), alone=alone), padded_batch(*SOUNDS)
+    torch.compiler.reset()
+    model.compile(backend="eager")
+    assert_close(model(x[:1].nan_to_num()), stock(x[:1].nan_to_num()))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
 def test_compiled_it_is_right_and_whole_graphs_are_refused():
     model, stock = speech()
     x, mask, where = padded_batch(*SOUNDS)
