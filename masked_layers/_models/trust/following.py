@@ -36,7 +36,7 @@ def following(reach: Reach, on_found: Callable[[], None]) -> Iterator[None]:
         if importing:
             return None
         if known := settled.get(id(frame.f_code)):
-            _, tracer, frame.f_trace_lines = known
+            _code, tracer, frame.f_trace_lines = known
             return tracer
         return on_new_call(frame, frame.f_code)
 

@@ -59,7 +59,7 @@ def _writing_lines(code: CodeType) -> dict[int, _Line]:
         is_in_place = name == "BINARY_OP" and instruction.argrepr.endswith("=")
         line.changes_a_container |= is_in_place or name in _ITEM_STORES or name[:8] == "INPLACE_"
         if type(value) is str or type(value) is tuple:
-            line.note(name, (value,) if type(value) is str else value)
+            line.note(name, value if type(value) is tuple else (value,))
     return {
         number: line
         for number, line in lines.items()

@@ -164,6 +164,8 @@ class Contents(Place):
                 self.views.append(container)
 
     def read(self) -> tuple[Any, ...]:
+        if not len(self.views[0]):  # as most tables of a module are
+            return ()
         if isinstance(self.container, dict):
             return tuple([(key, dict.get(self.container, key)) for key in [*self.container]])
         return tuple(self.container)
@@ -178,8 +180,7 @@ class Contents(Place):
             (container.extend if isinstance(container, (list, deque)) else container.update)(saved)
 
     def changes(self, saved: tuple[Any, ...]) -> dict[str, Any]:
-        now = self.read()
-        if not (now or saved) or is_same(now, saved):
+        if not (saved or len(self.views[0])) or is_same(now := self.read(), saved):
             return {}
         gone = [old for old, new in zip(saved, now, strict=False) if not is_same(old, new)]
         return {self.name: (*gone, *saved[len(now) :])}

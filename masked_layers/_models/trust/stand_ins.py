@@ -56,6 +56,7 @@ class StandIns:
         self._reach, self._generator = reach, torch.Generator().manual_seed(0)
         self._by_id: dict[int, tuple[Tensor, Tensor]] = {}  # the originals must stay alive
         self._pools: dict[Any, Tensor] = {}
+        self.has_other_values = bool(reach.fetching)  # or else they only take the gradients
         for module in reach.fetching:
             form = hooks.fetched_as(module)
             for table, name, is_absent in fetched_by(module):
@@ -82,7 +83,7 @@ class StandIns:
             if not is_plain(x) or id(x) in reach.cached or id(x) in self._by_id:
                 continue  # a graph makes anew what a cache holds
             if opens_gates and x.is_floating_point() and _is_all_zero(x):
-                values = _noise(x.shape, x, self._generator).to(x)
+                values, self.has_other_values = _noise(x.shape, x, self._generator).to(x), True
                 self._by_id[id(x)] = x, values.requires_grad_(x.requires_grad)
             elif x.requires_grad:
                 self._by_id[id(x)] = x, x.detach().requires_grad_()
@@ -97,6 +98,8 @@ class StandIns:
 
     def swapped(self, value: Any) -> Any:
         """Returns a tensor, or the arguments of a torch function, with the stand-ins."""
+        if not self._by_id:
+            return value
         if (kind := type(value)) is dict:
             return dict(zip(value, self.swapped([*value.values()]), strict=True)) if value else {}
         if kind is not list and kind is not tuple:
