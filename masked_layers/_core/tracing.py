@@ -15,6 +15,7 @@ from .patches import intercepted
 Operator = torch._ops.OpOverload
 below_autograd = torch._C._AutoDispatchBelowAutograd  # where composite operators stay whole
 _mode_at = torch._C._get_dispatch_stack_at
+innermost_function_mode = torch.overrides._get_current_function_mode
 paused = _disable_current_modes
 without_torch_function = torch._C._disabled_torch_function_impl
 

@@ -73,10 +73,12 @@ class Ledger:
         samples: Samples | None = None,
         plan: "Plan | None" = None,
         records: "Records | None" = None,
+        skipped: float = 0.0,
     ) -> None:
+        """`skipped` is for a plain call."""
         sizes = (samples.lengths, samples.widths) if samples and route != "plain" else ([], ())
         parts, self._route = plan.parts if plan else [], route
-        self._last = functools.partial(_explain, route, reason, *sizes, parts, records)
+        self._last = functools.partial(_explain, route, reason, *sizes, parts, records, skipped)
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -108,7 +110,7 @@ class Ledger:
 
 
 def _explain(
-    route: Route, reason: Any, lengths: Any, widths: Any, parts: Any, records: "Records | None"
+    route: Route, reason: Any, lengths: Any, widths: Any, parts: Any, records: Any, skipped: float
 ) -> Explanation:
     work, looped = 0.0, set(range(len(lengths)))
     for graph, variant, rows in parts:
@@ -120,5 +122,5 @@ def _explain(
         None if reason is None else str(reason),
         records.count_graphs() if records else 0,
         records.cause if records else None,
-        1 - work / len(lengths) if lengths else 0.0,
+        1 - work / len(lengths) if lengths else skipped,
     )

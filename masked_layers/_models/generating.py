@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from .._core import tracing
+from . import repeats
 from .calls import generated
 from .calls.conventions import advice_for
 from .calls.prompts import FIRST_ARGUMENTS, Prompts, first_input_of
@@ -20,6 +22,15 @@ _AHEAD = 64  # new tokens that a first probe covers. Another follows if the text
 
 class _OutgrownError(Exception):
     """The texts have reached a length at which the model's own masking is not enough."""
+
+
+def _has_repeats(prompts: Prompts) -> bool:
+    """Whether it may pay to look for the padding's rows in the first step."""
+    samples, config = prompts.samples, prompts.model.config.get_text_config()
+    rows, size = samples.count * samples.widths[0], getattr(config, "hidden_size", None)
+    if samples.device.type != "cpu" or prompts.has_an_encoder or not isinstance(size, int):
+        return False
+    return repeats.pays(rows, rows - sum(prompts.lengths), size**2 // 4)
 
 
 class MaskedGenerate:
@@ -142,10 +153,13 @@ class MaskedGenerate:
 
     def _run_together(self, prompts: Prompts, covered: int) -> Any:
         longest, new = max(prompts.lengths), prompts.most_new_tokens()
-        first_width, limit = None, prompts.greatest_width()
+        first_width, made, limit = None, 0, prompts.greatest_width()
+        first_step, skipping = ExitStack(), repeats.WithoutRepeats()
 
         def on_step(width: int) -> None:
-            nonlocal covered, first_width
+            nonlocal covered, first_width, made
+            if first_width is None and skipping.is_innermost():
+                first_step.close()
             first_width = first_width or width
             made = width - first_width + 1
             if limit is not None and prompts.samples.widths[0] + made >= limit:
@@ -159,9 +173,14 @@ class MaskedGenerate:
                     raise _OutgrownError(covered)
                 covered = more
 
-        result = self._stock(prompts.as_one_batch(on_step))
+        with first_step:
+            if self.forward.settings.skip_padding and _has_repeats(prompts):
+                first_step.enter_context(skipping)
+            result = self._stock(prompts.as_one_batch(on_step))
         reason = f"the model's own masking is enough for these {prompts.samples.count} prompts"
-        self.forward.settings.ledger.report("plain", reason)
+        width = prompts.samples.widths[0]
+        skipped = skipping.share_skipped() * width / (width + max(made - 1, 0))
+        self.forward.settings.ledger.report("plain", reason, skipped=skipped)
         return result
 
     def _run_apart(self, prompts: Prompts, why: str) -> Any:

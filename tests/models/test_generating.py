@@ -8,10 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import masked_layers as ml
-from masked_layers._models import generating
+from masked_layers._models import generating, repeats
 from masked_layers._models.calls.reading import Reader
 
 from ..families import VOCABULARY, tiny
@@ -83,6 +85,38 @@ def test_a_static_cache_without_padding(lengths):
 @pytest.mark.parametrize(("family", "route"), [("bart", "plain"), ("rwkv", "loop")])
 def test_prompts_of_one_length_run_together_unless_the_model_mixes_them(family, route):
     assert assert_own_tokens(tiny(family), texts([3, 3, 3]), max_new_tokens=6) == route
+
+
+def products_in(run, *args, **kwargs):
+    with FlopCounterMode(display=False) as counter:
+        result = run(*args, **kwargs)
+    return result, counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_the_first_step_skips_the_padding_on_the_cpu(skips):
+    stock, prompts = tiny("llama", hidden_size=256, intermediate_size=512), texts([90, 3, 20, 7])
+    model = ml.mask_model(copy.deepcopy(stock), "attention_mask", skip_padding=skips)
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    model.generate(**batched(prompts), **options)
+    (found, ours), (_, whole) = (
+        products_in(own.generate, **batched(prompts), **options) for own in (model, stock)
+    )
+    wanted = [torch.stack(stock.generate(x[None], **options).logits) for x in prompts]
+    assert_close(torch.stack(found.logits), torch.cat(wanted, 1), atol=1e-4, rtol=1e-4)
+    assert ours < 0.5 * whole if skips else ours == whole
+    assert ml.explain_masking(model).skipped == pytest.approx(1 - ours / whole, abs=0.05)
+    assert not torch.overrides.has_torch_function((prompts[0],))
+
+
+@torch.no_grad()
+def test_only_rows_that_are_equal_throughout_share_a_product():
+    x, weight = torch.randn(1, 1, 256).repeat(2, 40, 1), torch.randn(512, 256)
+    x[0, 5, -1], x[0, 9:11, 3], x[1, 7:9, 100] = 1e-30, torch.nan, torch.inf
+    x[0, 6, -1] = 2e-30
+    found, products = products_in(repeats.linear, x, weight)
+    assert_close(found, F.linear(x, weight), equal_nan=True, atol=1e-4, rtol=1e-4)
+    assert products == 10 * 2 * weight.numel()
 
 
 def test_prompts_that_are_padded_on_the_right():

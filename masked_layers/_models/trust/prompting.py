@@ -30,6 +30,8 @@ def _columns(places: Tensor, length: int, width: int, gap: int) -> tuple[Tensor,
     steps = torch.arange(width, device="cpu")
     is_padding = (steps >= gap) & (steps < gap + width - length)
     own = torch.where(steps < gap, steps, steps - (width - length))
+    if gap < length:  # one token throughout, as in a real batch, so that its rows repeat
+        own = own.masked_fill(is_padding, -1)
     return places[own % len(places)], ~is_padding
 
 
@@ -81,6 +83,7 @@ def probe(generate: Callable[..., Any], prompts: Prompts, length: int) -> Verdic
             own = [x[number][mask[number]][None] for x, mask in zip(columns, masks, strict=True)]
             calls.append(prompts.taken([row], own, [torch.ones_like(x) for x in own]))
         for inputs in calls:
+            check.rehearsal.skips_repeats = inputs is calls[0]
             logits.append(
                 check.rehearsal.run_model(lambda own: generate(own).logits, inputs | options)
             )

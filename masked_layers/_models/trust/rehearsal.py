@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..._core import hooks, runtime, tracing
 from ..._core.hooks import Hook, Passage
 from ..._core.patches import ForkSafeLock, intercepted
 from ..._functional.normalization import batch_norm_of
+from .. import repeats
 from . import norms, ranks
 from .chance import is_random, without_chance
 from .following import following
@@ -55,6 +57,7 @@ class Rehearsal:
         self.precision = 0.0  # the rounding of the coarsest arithmetic
         self.has_collectives = False
         self.freezes_norms = False  # whether a batch norm treats the samples apart, for a check
+        self.skips_repeats = False  # whether a linear layer looks for rows that repeat
         self.acting: set[Any] = set()  # the hooks that have run, and changed a value
         self._held: dict[int, tuple[str, Tensor]] = {}  # the model's tensors, also by their memory
         self._searched = 0
@@ -185,9 +188,10 @@ class Rehearsal:
 
     def note_precision(self, op: Any, result: Any) -> None:
         y = result[0] if type(result) is tuple and result else result
-        if type(y) is not Tensor or not (y.is_floating_point() and y.numel()):
+        if type(y) is not Tensor:
             return
-        if self.precision >= _FLOAT32 and y.dtype is torch.float32 and not y.is_cuda:
+        is_noted = y.dtype is torch.float32 and self.precision >= _FLOAT32 and not y.is_cuda
+        if is_noted or not (y.is_floating_point() and y.numel()):
             return
         is_widened = self.widening is not None and self.widening.is_complete and y.dtype in HALVES
         rounding = _WIDENED if is_widened else torch.finfo(y.dtype).eps
@@ -253,11 +257,12 @@ class _Functions(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # which traces through a mode
             return func(*args, **kwargs or {})
         rehearsal, kwargs = self._rehearsal, kwargs or {}
-        if rehearsal.stand_ins:
-            swapped = rehearsal.stand_ins.swapped
-            args, kwargs = swapped(args), kwargs and swapped(kwargs)
-        if rehearsal.widening is None and is_pure(func, args, kwargs):
-            result = tracing.call_past(_Operators, func, args, kwargs)
+        stand_ins, is_unwatched = rehearsal.stand_ins, is_pure(func, args, kwargs)
+        if not is_unwatched or stand_ins.has_other_values or torch.is_grad_enabled():
+            args, kwargs = stand_ins.swapped(args), kwargs and stand_ins.swapped(kwargs)
+        if is_unwatched and rehearsal.widening is None:
+            run = repeats.linear if func is F.linear and rehearsal.skips_repeats else func
+            result = tracing.call_past(_Operators, run, args, kwargs)
             rehearsal.note_precision(func, result)
             return result
         if rehearsal.freezes_norms and func in norms.BATCH_NORMS:
