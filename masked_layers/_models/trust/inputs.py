@@ -39,7 +39,7 @@ class InputChecks:
         has_lists = any(not samples.are_lengths(samples.given[name]) for name in samples.lists)
         if has_lists and not self._once("lists", samples, readings.lists_by_sample):
             samples = Samples(samples.given, samples.terms._replace(has_lists=False))
-        if self._is_worked_out and len({*samples.names}) > 1:
+        if self._is_worked_out and len({*samples.names}) > 1 and readings.in_doubt(samples):
             # A length of 1 would broadcast, and so tells nothing.
             rows = [
                 n for n, own in enumerate(samples.lengths) if min(own) > 1 and own != samples.widths

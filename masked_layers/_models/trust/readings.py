@@ -35,18 +35,20 @@ def _agree(found: list[Tensor], wanted: list[Tensor]) -> bool:
     return len(found) == len(wanted) and all(map(are_close, found, wanted, [0] * len(found)))
 
 
+def in_doubt(samples: Samples) -> list[str]:
+    """Returns the inputs that only their size says to be padded, under one mask's name."""
+    ((mask, covered),) = samples.terms.masks.items()
+    return [name for name in list(covered)[1:] if name not in COVERED.get(mask, {})]
+
+
 def check_padded_axes(model: Model, reach: Reach, samples: Samples, row: int) -> None:
     """Under one mask's name, a later input may have the mask's length by chance.
 
     That is ruled out where the model cannot take that axis uncut, or makes the same of it.
     """
     ((mask, covered),) = samples.terms.masks.items()
-    later = [name for name in list(covered)[1:] if name not in COVERED.get(mask, {})]
-    wanted, rank = (
-        _outputs(model, reach, samples, samples.alone(row)) if later else [],
-        len(samples.extents),
-    )
-    for name in later:
+    wanted, rank = _outputs(model, reach, samples, samples.alone(row)), len(samples.extents)
+    for name in in_doubt(samples):
         for start in range(0, len(covered[name]), rank):
             axes = covered[name][:start] + covered[name][start + rank :]
             declared = {mask: {n: own for n, own in (covered | {name: axes}).items() if own}}
