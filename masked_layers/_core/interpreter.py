@@ -1,22 +1,37 @@
-"""Sparing Python's garbage collector the many objects that a capture or a check makes."""
+"""Two habits of CPython that would take a third of the time of a capture or a check."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 _RARELY = 100_000  # new objects for each young collection
+_SLOTS = 2**14
 
 
-@contextmanager
-def collected_rarely() -> Iterator[None]:
-    """Frequent young collections set off whole ones, each of which walks all of torch's objects."""
-    usual, *older = gc.get_threshold()
-    if not 0 < usual < _RARELY:  # the user has seen to it, or another thread
-        yield
-        return
-    gc.set_threshold(_RARELY, *older)
+def _on_a_roomy_stack(job: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+    """Frames lie in blocks of 16 KiB, and each call across the end of one maps and unmaps the next.
+
+    This function's frame is so large that its block has room for all calls within.
+    """
+    return job(*args)
+
+
+_on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=_SLOTS)
+
+
+def with_room(job: Callable[..., Result], *args: Any) -> Result:
+    """Returns `job(*args)`, for a job that calls deeply and makes many objects.
+
+    Young collections become rare meanwhile, since they set off whole ones, which walk all of torch.
+    """
+    usual = gc.get_threshold()[0]
+    is_ours = 0 < usual < _RARELY  # or else the user has seen to it, or an outer call
     try:
-        yield
+        if is_ours:
+            gc.set_threshold(_RARELY)
+        return _on_a_roomy_stack(job, args)
     finally:
-        if gc.get_threshold()[0] == _RARELY:
-            gc.set_threshold(usual, *gc.get_threshold()[1:])
+        if is_ours and gc.get_threshold()[0] == _RARELY:
+            gc.set_threshold(usual)

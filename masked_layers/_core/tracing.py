@@ -121,6 +121,7 @@ def binding_of(op: Operator) -> Callable[..., Any]:
     return op
 
 
+@functools.cache
 def is_composite(op: Operator) -> bool:
     """Whether torch defines it by other operators only."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._core.garbage import collected_rarely
 from .calls.samples import Samples
 
 if TYPE_CHECKING:
@@ -96,11 +95,9 @@ class Ledger:
 
     @contextmanager
     def timing(self, job: str) -> Iterator[None]:
-        """Around a capture or a check."""
         start = time.perf_counter()
         try:
-            with collected_rarely():
-                yield
+            yield
         finally:
             self._seconds[job] = self._seconds.get(job, 0) + time.perf_counter() - start
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from .._core import tracing
+from .._core.interpreter import with_room
 from . import repeats
 from .calls import generated
 from .calls.conventions import advice_for
@@ -141,7 +142,7 @@ class MaskedGenerate:
         """Returns None if the model refuses it. That is not remembered."""
         try:
             with self.forward.settings.ledger.timing("checks"):
-                verdict = prompting.probe(self._unmasked, prompts, length)
+                verdict = with_room(prompting.probe, self._unmasked, prompts, length)
         except ModelError:
             return None
         self._known(prompts).append(verdict)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core import runtime
+from ..._core.interpreter import with_room
 from ..calls.samples import Lengths, Samples
 from ..explanation import Ledger
 from ..trust.state import State
@@ -38,13 +39,19 @@ class Graphs:
         form = form_of(self.purpose.owner or self.model, samples)
         if known := self.records.find(form) or self.records.bar_to_a_new_one(form):
             return known
-        reach = reach_of(self.model, samples, self.purpose)
+        reach = with_room(reach_of, self.model, samples, self.purpose)
         reach.acting_hooks = None if self.purpose.owner is None else set(self.acting_hooks)
         return Known(form, reach, reach.first_state)
 
     def plan(self, samples: Samples, is_compiled: bool = False) -> Plan:
         """Raises a `ModelError` if the model refuses one of the samples, and remembers none."""
-        known, unchecked = self._known(samples), dict[tuple[Graph, Variant], None]()
+        known = self._known(samples)
+        if isinstance(found := plan_for(known, samples, self.purpose, is_compiled), Plan):
+            return found
+        return with_room(self._learn, known, samples, is_compiled)
+
+    def _learn(self, known: Known, samples: Samples, is_compiled: bool) -> Plan:
+        unchecked = dict[tuple[Graph, Variant], None]()
         while True:
             now = replace(known, verdicts={**known.verdicts, **unchecked}) if unchecked else known
             if isinstance(found := plan_for(now, samples, self.purpose, is_compiled), Plan):
