@@ -158,6 +158,13 @@ def reshape_hollow(x: Tensor, like: Tensor) -> None:
         x.data = hollow(type(x), like.shape, like)
 
 
+def indexing_under_vmap() -> Any:
+    """A context in which `table[place]` does not read the place, as flex attention has it."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
 def is_in_autograd_function() -> bool:
     """Only the forward of a `torch.autograd.Function` turns both modes of derivatives off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -1,4 +1,4 @@
-"""Flex attention stays in the graph unless it changes the scores."""
+"""Flex attention stays in the graph, unless it changes the scores of a long sample."""
 
 import copy
 
@@ -25,16 +25,19 @@ def without_the_compiler_or_gradients():
         yield
 
 
-@pytest.mark.parametrize(("family", "route"), [("mistral", GRAPH), ("gemma2", "loop")])
-def test_a_language_model(family, route):
-    stock = tiny(family).eval()
+@pytest.mark.parametrize(
+    ("family", "longest", "route"),
+    [("mistral", 140, GRAPH), ("gemma2", 140, GRAPH), ("gemma2", 513, "loop")],
+)
+def test_a_language_model(family, longest, route):
+    stock = tiny(family, attn_logit_softcapping=0.1, max_position_embeddings=600).eval()
     stock.set_attn_implementation("flex_attention")
     model = ml.mask_model(copy.deepcopy(stock), "attention_mask")
-    texts = [torch.randint(3, VOCABULARY, [n]) for n in (140, 2, 19)]
+    texts = [torch.randint(3, VOCABULARY, [n]) for n in (longest, 2, 19)]
     ids, mask = ml.pad_sequences(texts, padding_side="left")
     found = model(ids, mask.long()).logits
     explained = ml.explain_masking(model)
-    assert (explained.route, explained.graphs) == (route, int(route == "graph")), explained.reason
+    assert (explained.route, explained.graphs) == (route, GRAPH == "graph"), explained.reason
     assert_close(found[mask], torch.cat([stock(x[None]).logits[0] for x in texts]))
 
 
@@ -53,14 +56,34 @@ def by_hand(x):
     return BlockMask.from_kv_blocks(*blocks, seq_lengths=(x.shape[2], x.shape[2]))
 
 
-def attend(x, blocks=None, **options):
-    return flex_attention(x, x[:, :2].cos(), x[:, 2:], None, blocks, enable_gqa=True, **options)
+def attend(x, blocks=None, change=None, **options):
+    return flex_attention(x, x[:, :2].cos(), x[:, 2:], change, blocks, enable_gqa=True, **options)
+
+
+SLOPES = torch.tensor([0.5, 0.1, 0.02, 0])
+
+
+def alibi(score, b, h, query, key):
+    return score - SLOPES[h] * (query - key).abs()
+
+
+def only_earlier(score, b, h, query, key):
+    return torch.where(key < query, score, -torch.inf)
+
+
+def with_a_bias(x):
+    bias, length = x @ x.mT.sin(), x.shape[2]
+    return attend(x, None, lambda score, b, h, q, k: score + bias[b][h][q][k] + k / length)
 
 
 PROGRAMS = {
     "no mask": (attend, GRAPH),
     "a mask from values": (lambda x: attend(x, by_sign(x), scale=0.3), GRAPH),
     "statistics": (lambda x: attend(x, return_lse=True), GRAPH),
+    "scores by distance": (lambda x: attend(x, by_sign(x), alibi), GRAPH),
+    "scores that hide keys": (lambda x: attend(x, None, only_earlier), GRAPH),
+    "scores from values": (with_a_bias, GRAPH),
+    "statistics of other scores": (lambda x: attend(x, None, alibi, return_lse=True), GRAPH),
     "blocks by hand": (lambda x: attend(x, by_hand(x)), "loop"),
     "blocks that it reads": (lambda x: x * by_sign(x).to_dense().sum(), "loop"),
 }
