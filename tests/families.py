@@ -9,28 +9,58 @@ FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 LAYERS, VOCABULARY = 4, 64
 _SIZES = {
     0.0: "router_jitter_noise input_jitter_noise",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_expert_group",
     2: """num_experts_per_tok moe_topk top_k_experts moe_k num_key_value_heads num_attention_heads
         n_head n_heads attention_heads decoder_attention_heads encoder_attention_heads
-        linear_num_key_heads linear_num_value_heads index_n_heads linear_num_heads""",
+        linear_num_key_heads linear_num_value_heads index_n_heads linear_num_heads
+        num_experts_per_token swa_num_attention_heads swa_num_key_value_heads zero_expert_num""",
     LAYERS: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers
         num_blocks num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads
         mamba_num_heads chunk_size mamba_chunk_size""",
-    6: "sliding_window attention_chunk_size window_size attention_window_size",
+    6: "sliding_window attention_chunk_size window_size attention_window_size sliding_window_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size",
     16: """head_dim d_head v_head_dim qk_head_dim kv_lora_rank q_lora_rank linear_key_head_dim
         linear_value_head_dim mamba_d_head mamba_head_dim global_head_dim index_head_dim dim_head
-        hidden_size_per_layer_input kv_channels linear_head_dim""",
+        hidden_size_per_layer_input kv_channels linear_head_dim swa_head_dim""",
     32: """hidden_size n_embd d_model emb_dim embed_dim embedding_size embedding_dim
         word_embed_proj_dim intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_inner dff
         moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size dim_ff lru_width
         attention_hidden_size intermediate_size_mlp shared_intermediate_size expert_ffn_hidden_size
-        moe_shared_expert_intermediate_size""",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input mamba_d_ssm",
+        moe_shared_expert_intermediate_size shared_experts_intermediate_size hidden_size_global
+        mlp_only_intermediate_size adapter_in_dim adapter_out_dim adapter_input_size shape_embed_dim
+        pronunciation_embed_dim""",
+    VOCABULARY: """vocab_size vocab_size_per_layer_input mamba_d_ssm unpadded_vocab_size
+        encoder_hash_byte_group_vocab""",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 _NEEDED = {"head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"}
+_QWEN4 = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_QWEN4 |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
+_ZAMBA = {"attention_hidden_size": 64, "attention_head_dim": 32}
 SPECIAL = {
+    **{name: {"head_dim": 8} for name in ("axk1", "deepseek_v3", "longcat_flash", "youtu")},
+    "blt": {"use_cache": False},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "kolibri1_1": {
+        "index_layers": [1, 3],
+        "index_num_heads": 1,
+        "index_topk": 4,
+        "index_pool_size": 8,
+        "index_compression": 2,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+    },
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "qwen4_exp": {"text_config": _QWEN4},
+    "qwen4_exp_text": _QWEN4,
+    "xlstm": {"num_heads": 2, "hidden_size": 128, "embedding_dim": 128},
+    "zamba": _ZAMBA | {"mamba_dt_rank": 4},
+    "zamba2": _ZAMBA | {"mamba_headdim": 8, "kv_channels": 32, "hybrid_layer_ids": [1, 3]},
+    "zaya": {"num_experts_per_tok": 1},
     "dots1": {"n_shared_experts": 1},
     "reformer": {
         "axial_pos_embds": False,
@@ -71,11 +101,16 @@ def _shrunk(config):
     return options | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
 
 
+def _merged(options, others):
+    inner = {n: options[n] | own for n, own in others.items() if n.endswith("_config")}
+    return options | others | inner
+
+
 def tiny(family, **options):
     """Skips the test if the family cannot be made small in this way."""
     try:
         kind = transformers.CONFIG_MAPPING[family]
-        config = kind(**_shrunk(kind()) | SPECIAL.get(family, {}) | options)
+        config = kind(**_merged(_shrunk(kind()), SPECIAL.get(family, {})) | options)
         with torch.device("meta"):
             size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     except Exception as error:

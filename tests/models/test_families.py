@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
+from masked_layers._models import repeats
 from masked_layers._models.graph.packing import estimate
 
 from ..families import FAMILIES, VOCABULARY, tiny
@@ -31,7 +32,8 @@ def oracle(run):
 
 
 @each_family
-def test_each_prompt_gets_its_own_logits(family, record_property):
+def test_each_prompt_gets_its_own_logits(family, record_property, monkeypatch):
+    monkeypatch.setattr(repeats, "_LEAST_SAVED", 0)
     model, prompts = tiny(family), texts(11, 2, 7, 2)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     wanted = oracle(lambda: [model.generate(x[None], do_sample=False, **options) for x in prompts])
