@@ -20,7 +20,7 @@ from .calls.reading import Reader
 from .calls.trees import tensors_in
 from .entry import Compilable, Entry
 from .generating import MaskedGenerate
-from .settings import Settings, passed
+from .settings import Settings, is_passed
 from .trust.rehearsal import is_rehearsing
 
 # The settings of the models that the running code is inside of. The loop's threads inherit them.
@@ -124,6 +124,8 @@ class MaskedForward:
             )
             if self.is_inner or not may_have_a_mask:
                 return _call_stock(self.model, self.inner, args, kwargs)
+            if is_passed(self.model):
+                return self._as_it_is(args, kwargs)
             if torch.compiler.is_dynamo_compiling():
                 result = self._call_with_mask(args, kwargs, is_compiled=True)
                 return result.run() if isinstance(result, Compilable) else result
@@ -136,9 +138,8 @@ class MaskedForward:
         entry, settings, arguments = self._entry, self.settings, self._entry.reader.arguments
         if self.is_inner and any(own is settings for own in _entered.get()):
             return _call_stock(self.model, self.inner, args, kwargs)
-        if any(own is self.model for own in passed.get()):
-            run = functools.partial(self._as_it_is, args, kwargs)
-            return Compilable(run) if is_compiled else run()
+        if is_passed(self.model):
+            return self._as_it_is(args, kwargs)
         given = arguments.bind(args, kwargs)
         positional = sum(name not in arguments.added for name in list(given)[: len(args)])
         may_be_packed = entry.reader.knows_packed_rows and given.get(MASK) is None

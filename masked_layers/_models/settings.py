@@ -1,9 +1,9 @@
 """A masked model's options, and what it tells its user."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,17 +11,29 @@ from .explanation import Ledger
 
 IfUnsure = Literal["warn", "raise", "ignore"]
 
-# The masked modules that run as they are, since `generate` has seen to their padding.
-passed: ContextVar[tuple[Any, ...]] = ContextVar("passed", default=())
+
+class _Passed(threading.local):
+    """The compiler can read this, and guards on it. It could not read a context variable."""
+
+    def __init__(self) -> None:
+        self.modules: tuple[Any, ...] = ()
+
+
+_passed = _Passed()
 
 
 @contextmanager
 def passing_through(*modules: Any) -> Iterator[None]:
-    token = passed.set((*passed.get(), *modules))
+    """These masked modules run as they are, since `generate` has seen to their padding."""
+    outer, _passed.modules = _passed.modules, (*_passed.modules, *modules)
     try:
         yield
     finally:
-        passed.reset(token)
+        _passed.modules = outer
+
+
+def is_passed(module: Any) -> bool:
+    return any(own is module for own in _passed.modules)
 
 
 class UnsureError(Exception):
