@@ -10,7 +10,7 @@ from torch import nn
 from .._core import hooks
 from . import routes
 from .caches import Caches
-from .calls import columns, empty, holes
+from .calls import columns, conventions, empty, holes
 from .calls.declaration import Declaration, MaskMeans, call_with
 from .calls.loss_only import with_losses_only
 from .calls.reading import Reader, UnclearError
@@ -75,6 +75,8 @@ class Entry:
         return call_with(self._forward if has_a_mask else self._stock, values, positional)
 
     def run(self, given: Mapping[str, Any], positional: int, is_compiled: bool = False) -> Any:
+        if self.reader.means == "included":
+            given = conventions.with_finite_padding(given)
         as_it_is = functools.partial(self.without_masking, given, positional)
         try:
             if (samples := self.reader.read(given, positional)) is None:

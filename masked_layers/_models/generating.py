@@ -133,7 +133,7 @@ class MaskedGenerate:
         samples = prompts.samples
         sides = bool(samples.holed()), *[any(extent.starts) for extent in samples.extents]
         modes = prompts.model.training, tracing.autocast_state(samples.device)
-        form = samples.form, sides, modes, repr(prompts.settings())
+        form = samples.form, sides, modes, *prompts.padding_ids, repr(prompts.settings())
         known = [own for own in self._verdicts.pop(form, []) if own.state.is_unchanged()]
         self._verdicts = dict([*self._verdicts.items(), (form, known)][-_MOST_FORMS:])
         return known

@@ -119,6 +119,67 @@ def test_only_rows_that_are_equal_throughout_share_a_product():
     assert products == 10 * 2 * weight.numel()
 
 
+@pytest.mark.parametrize("how", ["its own", "forward", "module"])
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot compile the stock model whole")
+def test_a_static_cache_that_is_compiled_as_one_graph(how):
+    stock, graphs = tiny("llama", num_hidden_layers=1), []
+    compiling = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
+    model, options = masked(stock), {"max_new_tokens": 3, "cache_implementation": "static"}
+    torch.compiler.reset()
+    if how == "forward":
+        model.forward = torch.compile(model.forward, **compiling)
+    elif how == "module":
+        model.compile(**compiling)
+    else:  # as transformers does by itself on an accelerator
+        model.generation_config.compile_config = transformers.CompileConfig(**compiling, mode=None)
+        model.generation_config.compile_config._compile_all_devices = True
+    assert assert_own_tokens(stock, texts(), model, **options) == "plain"
+    assert graphs
+
+
+def test_a_compiled_model_masks_again_after_generate():
+    stock, (long, short) = tiny("rwkv", num_hidden_layers=2), texts([5, 2])
+    model = masked(stock)
+    torch.compiler.reset()
+    model.compile(backend="eager")
+    assert_own_tokens(stock, [short], model, max_new_tokens=1)
+    with torch.no_grad():
+        found = model(**batched([long, short])).logits[1, 3:]
+        assert_close(found, stock(short[None]).logits[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padding", [0, -1, VOCABULARY + 5])
+def test_padding_ids_of_which_the_model_makes_a_nan_or_an_error(padding):
+    stock, prompts = tiny("llama"), texts()
+    stock.model.embed_tokens.weight.data[0] = torch.nan
+    model, given = masked(stock), batched(prompts)
+    wanted = torch.stack([stock.generate(x[None], max_new_tokens=3)[0, -3:] for x in prompts])
+    for number, route in ((1, "plain"), (padding, "loop")):
+        ids = given["input_ids"].where(given["attention_mask"] == 1, number)
+        found = model.generate(ids, attention_mask=given["attention_mask"], max_new_tokens=3)
+        assert torch.equal(found, torch.cat([ids, wanted], 1))
+        assert ml.explain_masking(model).route == route
+
+
+@torch.no_grad()
+def test_a_nan_in_the_padding_of_embeddings():
+    stock, prompts = tiny("llama"), texts()
+    model, (ids, mask) = masked(stock), batched(prompts).values()
+    x = stock.model.embed_tokens(ids).masked_fill(mask[..., None] == 0, torch.nan)
+    found = model.generate(inputs_embeds=x, attention_mask=mask, max_new_tokens=3)
+    wanted = [stock.generate(own[None], max_new_tokens=3)[0, -3:] for own in prompts]
+    assert torch.equal(found, torch.stack(wanted))
+    assert ml.explain_masking(model).route == "plain"
+
+    cache, logits = transformers.DynamicCache(), []
+    for start, end in ((0, 6), (6, 11)):
+        step = {"inputs_embeds": x[:, start:end], "attention_mask": mask[:, :end]}
+        step["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0)[:, start:end]
+        logits.append(model(**step, past_key_values=cache).logits)
+    wanted = torch.cat([stock(own[None]).logits[0] for own in prompts])
+    assert_close(torch.cat(logits, 1)[mask == 1], wanted, atol=1e-4, rtol=1e-4)
+
+
 def test_prompts_that_are_padded_on_the_right():
     assert assert_own_tokens(tiny("llama"), texts(), side="right", max_new_tokens=3) == "loop"
 

@@ -129,6 +129,16 @@ def has_a_filled_cache(given: Mapping[str, Any]) -> bool:
     return any(int(own.get_seq_length()) > 0 for own in given.values() if is_a_cache(own))
 
 
+def with_finite_padding(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a call with a cache, which has only the model's masking. That cannot hide a NaN."""
+    x, mask = given.get("inputs_embeds"), given.get(MASK)
+    if not (has_a_cache(given) and isinstance(x, Tensor) and isinstance(mask, Tensor)):
+        return given
+    if x.ndim != 3 or mask.ndim != 2 or mask[:, -x.shape[1] :].shape != x.shape[:2]:
+        return given
+    return {**given, "inputs_embeds": x.where(mask[:, -x.shape[1] :, None].to(x.device) != 0, 1)}
+
+
 def has_own_positions(mask: Any, given: Mapping[str, Any]) -> bool:
     """Whether a step from a cache places each new token as it would without the padding."""
     if not (isinstance(mask, Tensor) and mask.ndim == 2):

@@ -1,6 +1,7 @@
 """A call of transformers' `generate`, read as prompts of which each could be a call by itself."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,6 +111,14 @@ class Prompts:
         """Those that the first mask gives."""
         return list(map(len, self.places[0]))
 
+    @functools.cached_property
+    def padding_ids(self) -> list[int]:
+        """The least and the greatest of the ids that the padding holds."""
+        if (ids := self.given.get("input_ids")) is None or not self.is_padded:
+            return []
+        held = ids.cpu()[self.samples.given[MASK].cpu() == 0]
+        return sorted({*map(int, held.aminmax())}) if held.numel() else []
+
     def most_new_tokens(self) -> int:
         if (count := self.option("max_new_tokens")) is not None:
             return count
@@ -124,6 +133,11 @@ class Prompts:
         option, counting = self.option, ["encoder_no_repeat_ngram_size", "token_healing"]
         if option("encoder_repetition_penalty") not in (None, 1):
             return "encoder_repetition_penalty counts the padding"
+        count = getattr(self.model.config.get_text_config(), "vocab_size", None) or math.inf
+        if not all(
+            0 <= n < count or n == count == option("pad_token_id") for n in self.padding_ids
+        ):
+            return "the padding holds an id that the model lacks"
         if not self.has_an_encoder:
             if not all(
                 len(own) and own[-1] == self.samples.widths[0] - 1 for own in self.places[0]
@@ -191,6 +205,24 @@ class Prompts:
                 given[name] = given[name][list(rows)]
         return {name: value for name, value in given.items() if not is_a_cache(value)}
 
+    def _with_sound_padding(self) -> dict[str, Any]:
+        """Returns the inputs with each prompt's last entry in its padding, as a probe has it.
+
+        Attention cannot mask a NaN. The ids stay, since callbacks and the result show them.
+        """
+        samples, columns = self.samples, []
+        pairs = zip(samples.names, samples.roles, strict=True)
+        if {name for name, role in pairs if role.padded} <= {"input_ids", MASK}:
+            return {}
+        for places, width in zip(self.places, samples.widths, strict=True):
+            lasts = torch.tensor([own[-1] if len(own) else 0 for own in places], device="cpu")
+            columns.append(lasts[:, None].repeat(1, width))
+            for row, own in zip(columns[-1], places, strict=True):
+                row[own] = own
+        masks = [samples.given[name] for name in samples.masks]
+        inputs = self.taken(range(samples.count), columns, masks)
+        return {name: value for name, value in inputs.items() if name != "input_ids"}
+
     def as_one_batch(self, on_step: Callable[[int], None]) -> dict[str, Any]:
         """Returns the arguments of generate. `on_step` is told the width after each new token."""
         import transformers
@@ -203,6 +235,7 @@ class Prompts:
         criteria.append(never)
         given = self.given | {"stopping_criteria": criteria}
         given |= {n: x for n, x in self.samples.given.items() if isinstance(given.get(n), Tensor)}
+        given |= self._with_sound_padding()
         penalty, ids = self.option("repetition_penalty"), given.get("input_ids")
         if penalty in (None, 1) or ids is None or self.has_an_encoder:
             return given

@@ -1,7 +1,7 @@
 """Whether a model's own masking gives each prompt its own logits in `generate`.
 
 A step from a cache has no other masking, so this probe must vouch. It has two prompts: one of the
-greatest length that it vouches for, and a short one. Both are padded, with tokens of their own.
+greatest length that it vouches for, and a short one. Both are padded, mostly with their last token.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..calls.conventions import MASK
 from ..calls.prompts import Prompts
 from .check import checking
 from .reach import Reach
@@ -70,6 +71,14 @@ def _even_witnesses(prompts: Prompts) -> tuple[list[int], list[Tensor], list[Ten
     return rows, columns, [torch.ones_like(x, dtype=torch.bool) for x in columns]
 
 
+def _with_the_calls_padding(inputs: dict[str, Any], prompts: Prompts) -> dict[str, Any]:
+    """The padding begins with the call's own ids, of which the model may make a NaN."""
+    is_padding = inputs[MASK] == 0
+    for place, number in enumerate(prompts.padding_ids, 1):
+        inputs["input_ids"][is_padding & (is_padding.cumsum(1) == place)] = number
+    return inputs
+
+
 def probe(generate: Callable[..., Any], prompts: Prompts, length: int) -> Verdict:
     """With a `length` of 0, it asks only whether prompts without padding may share a batch.
 
@@ -78,7 +87,7 @@ def probe(generate: Callable[..., Any], prompts: Prompts, length: int) -> Verdic
     rows, columns, masks = _witnesses(prompts, length) if length else _even_witnesses(prompts)
     reach, options = Reach(prompts.model, generate), prompts.for_a_probe(STEPS)
     with torch.no_grad(), checking(reach, prompts.samples) as check:
-        calls, logits = [prompts.taken(rows, columns, masks)], []
+        calls, logits = [_with_the_calls_padding(prompts.taken(rows, columns, masks), prompts)], []
         for number, row in enumerate(rows):
             own = [x[number][mask[number]][None] for x, mask in zip(columns, masks, strict=True)]
             calls.append(prompts.taken([row], own, [torch.ones_like(x) for x in own]))
