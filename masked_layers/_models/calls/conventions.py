@@ -139,14 +139,33 @@ def with_finite_padding(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**given, "inputs_embeds": x.where(mask[:, -x.shape[1] :, None].to(x.device) != 0, 1)}
 
 
-def has_own_positions(mask: Any, given: Mapping[str, Any]) -> bool:
-    """Whether a step from a cache places each new token as it would without the padding."""
-    if not (isinstance(mask, Tensor) and mask.ndim == 2):
-        return False
-    if given.get("encoder_outputs") is not None:  # the mask is the source's, which does not grow
+def position_limit(model: Any) -> int | None:
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else None
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
+def room_in(cache: Any) -> int | None:
+    """Returns how many positions a static cache takes."""
+    sizes = [getattr(layer, "max_cache_len", None) for layer in getattr(cache, "layers", ())]
+    return max(filter(None, sizes), default=None)
+
+
+def has_a_source(given: Mapping[str, Any]) -> bool:
+    """Whether the mask is that of an encoder's input, and so does not grow with the cache."""
+    names = "encoder_outputs", "decoder_input_ids", "decoder_inputs_embeds"
+    return any(given.get(name) is not None for name in names)
+
+
+def own_positions(mask: Tensor) -> Tensor:
+    return ((mask != 0).cumsum(1) - 1).clamp_min(0)
+
+
+def has_own_positions(mask: Tensor, given: Mapping[str, Any]) -> bool:
+    """Whether the positions of a step from a cache, if it has any, leave the padding out."""
+    positions = given.get(POSITIONS)
+    if not isinstance(positions, Tensor) or has_a_source(given):
         return True
-    if not isinstance(positions := given.get(POSITIONS), Tensor):
-        return bool((mask[:, 1:] >= mask[:, :-1]).all())  # with left padding, no gap arises
-    is_new = mask[:, -positions.shape[-1] :].bool()
-    own = mask.long().cumsum(1)[:, -positions.shape[-1] :] - 1
-    return bool(((positions == own) | ~is_new).all())
+    new = slice(-positions.shape[-1], None)
+    return bool(((positions == own_positions(mask)[:, new]) | (mask[:, new] == 0)).all())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .conventions import MASK
 from .prompts import CALLBACKS, Prompts
 
 # transformers' callbacks that hold no row, column or state of one call.
@@ -21,11 +22,23 @@ def _takes_any_texts(callback: Any) -> bool:
     return kind.__module__.startswith("transformers.") and kind.__name__ in _FOR_ANY_TEXTS.split()
 
 
+def _bar_to_cutting(prompts: Prompts, cache: Any) -> str | None:
+    import transformers
+
+    if type(cache) is not transformers.DynamicCache or prompts.has_an_encoder:
+        return "is no DynamicCache of a decoder"
+    if any((prompts.option(name) or 1) > 1 for name in ("num_beams", "num_return_sequences")):
+        return "has several rows for each prompt"
+    is_whole = prompts.samples.given[MASK][:, : int(cache.get_seq_length())].all()
+    return None if is_whole else "holds padding"
+
+
 def bar_to_groups(prompts: Prompts) -> str | None:
     """Returns what would not be as in the batch."""
     given, samples = prompts.given, prompts.samples
-    if any(int(cache.get_seq_length()) for cache in prompts.caches()):
-        return "the cache that it is given holds the whole batch"
+    for cache in prompts.filled_caches().values():
+        if bar := _bar_to_cutting(prompts, cache):
+            return f"the cache that it is given {bar}"
     for name in CALLBACKS if samples.count > 1 else ():
         if not all(map(_takes_any_texts, given.get(name) or ())):
             return f"{name} may rely on the rows and columns of the batch"

@@ -1,5 +1,6 @@
 """A call of transformers' `generate`, read as prompts of which each could be a call by itself."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from ..._core.transfers import send
 from .containers import closed
-from .conventions import MASK, is_a_cache
+from .conventions import MASK, is_a_cache, position_limit
 from .extents import included
 from .reading import Reader
 from .samples import Samples
+from .trees import tensors_in
 
 FIRST_ARGUMENTS = ("inputs", "generation_config")
 CALLBACKS = ("logits_processor", "stopping_criteria")
@@ -44,6 +46,13 @@ def is_generative(module: Any) -> bool:
 def first_input_of(model: Any) -> str:
     encoder = getattr(model, "encoder", None) if model.config.is_encoder_decoder else None
     return getattr(encoder, "main_input_name", model.main_input_name)
+
+
+def _rows_of(cache: Any, rows: Sequence[int]) -> Any:
+    """Returns a copy. `deepcopy` would refuse a tensor that has a history."""
+    part = copy.deepcopy(cache, {id(x): x.detach().clone() for x in tensors_in(cache)})
+    part.reorder_cache(torch.tensor(rows, device="cpu"))
+    return part
 
 
 class Prompts:
@@ -99,6 +108,9 @@ class Prompts:
     def caches(self) -> list[Any]:
         return [value for value in self.given.values() if is_a_cache(value)]
 
+    def filled_caches(self) -> dict[str, Any]:
+        return {n: x for n, x in self.given.items() if is_a_cache(x) and int(x.get_seq_length())}
+
     @functools.cached_property
     def places(self) -> list[list[Tensor]]:
         """For each padded axis and each prompt, the columns that it includes."""
@@ -125,8 +137,7 @@ class Prompts:
         return self.option("max_length") or _DEFAULT_NEW_TOKENS
 
     def position_limit(self) -> int | None:
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return limit if limit and limit > 0 else None
+        return position_limit(self.model)
 
     def why_apart(self) -> str | None:
         """Returns why no model, however well it masks, can take these prompts as one batch."""
@@ -203,7 +214,8 @@ class Prompts:
         for name in ("negative_prompt_ids", "negative_prompt_attention_mask"):
             if given.get(name) is not None and len(given[name]) > 1:
                 given[name] = given[name][list(rows)]
-        return {name: value for name, value in given.items() if not is_a_cache(value)}
+        caches = {name: _rows_of(cache, rows) for name, cache in self.filled_caches().items()}
+        return {name: value for name, value in given.items() if not is_a_cache(value)} | caches
 
     def _with_sound_padding(self) -> dict[str, Any]:
         """Returns the inputs with each prompt's last entry in its padding, as a probe has it.
