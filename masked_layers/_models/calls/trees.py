@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,13 +10,22 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..._core.runtime import pytree
+from ..._core.symbols import SYMBOLIC
 
+_LEAVES = (Tensor, int, float, *SYMBOLIC)
 _DEPTH = 3  # of objects within objects. An encoder-decoder's cache holds caches, which hold layers.
+
+
+def is_a_counter(leaf: Any) -> bool:
+    """Whether it is one whole number."""
+    if isinstance(leaf, Tensor):
+        return not (leaf.ndim or leaf.is_floating_point())
+    return isinstance(leaf, int)
 
 
 def holds_state(value: Any) -> bool:
     is_object = hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
-    return is_object and not (callable(value) or isinstance(value, (Tensor, int, float, str)))
+    return is_object and not (callable(value) or isinstance(value, (*_LEAVES, str)))
 
 
 def attributes_of(holder: Any) -> dict[str, Any]:
@@ -45,14 +55,14 @@ def mapped(
 
 
 def _visited(function: Callable[[Any], Any], depth: int, copies: bool, leaf: Any) -> Any:
-    if isinstance(leaf, (Tensor, int, float)):
+    if isinstance(leaf, _LEAVES):
         return function(leaf)
     if isinstance(leaf, slice):
         return slice(*mapped(function, (leaf.start, leaf.stop, leaf.step), depth, copies))
     if depth and holds_state(leaf):
         inside = mapped(function, before := attributes_of(leaf), depth - 1, copies)
-        pairs = zip(pytree.tree_leaves(inside), pytree.tree_leaves(before), strict=False)
-        if copies or any(new is not old for new, old in pairs):
+        new, old = pytree.tree_leaves(inside), pytree.tree_leaves(before)
+        if copies or len(new) != len(old) or any(map(operator.is_not, new, old)):
             twin = copy.copy(leaf)
             return leaf if twin is leaf else with_attributes(twin, inside)
     return leaf

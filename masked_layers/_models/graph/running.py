@@ -20,7 +20,8 @@ from .placing import Placement
 from .plans import Part, Plan
 from .reads import UnservedError
 from .results import as_the_model, joined_as_the_model
-from .trace import RefusalError
+from .sizes import evaluate
+from .trace import BATCH, RefusalError
 
 
 class HookActsError(Exception):
@@ -74,9 +75,13 @@ def with_values_read(graphs: Graphs, plan: Plan, samples: Samples) -> Plan:
     return Plan(parts, sorted(looped), refusal, plan.known, results)
 
 
-def _finished(graph: Graph, tensors: list[Tensor]) -> Any:
-    remaining = iter(tensors)
-    result = graph.form.filled(remaining)
+def _finished(samples: Samples, graph: Graph, tensors: list[Tensor]) -> Any:
+    remaining, counters = iter(tensors), graph.trace.counters
+    leaves = [next(remaining) if own is Tensor else own for own in graph.form.leaves]
+    for number, formula in counters.items():
+        value = evaluate(formula, graph.trace.given(samples.widths) | {BATCH: samples.count})
+        leaves[number] = value if (x := leaves[number]) is None else x.new_full((), value)
+    result = graph.form.tree.filled(leaves)
     for kept in graph.kept:
         kept.store(remaining)
     return result
@@ -89,7 +94,9 @@ def prepare_for_a_compiler(plan: Plan, samples: Samples) -> Callable[[], Any] | 
         return None
     run, tensors = part.prepare(samples, is_compiled=True)
     finish = runtime.uncompiled(
-        lambda ran: _finished(part.graph, as_the_model(part.graph, samples, part.rows, ran))
+        lambda ran: _finished(
+            samples, part.graph, as_the_model(part.graph, samples, part.rows, ran)
+        )
     )
     return lambda: finish(run(tensors))
 
@@ -123,8 +130,8 @@ def run_as_the_model(graphs: Graphs, plan: Plan, samples: Samples, done: Any = (
             graphs.note_misses(plan.known, graph, RefusalError(error.reason, error.line))
         raise
     if len(results) > 1:
-        return _finished(*joined_as_the_model(samples, results))
-    return _finished(graph, as_the_model(graph, samples, part.rows, results[0][1]))
+        return _finished(samples, *joined_as_the_model(samples, results))
+    return _finished(samples, graph, as_the_model(graph, samples, part.rows, results[0][1]))
 
 
 def take_hooks_into_the_model(graphs: Graphs, samples: Samples, known: hooks.Hook | None) -> bool:

@@ -133,6 +133,8 @@ class Trace:
     reads: dict[Expr, Read] = field(default_factory=dict)  # by their symbols, in order
     value_guards: dict[Expr, str] = field(default_factory=dict)  # the conditions on those
     branch: RefusalError | None = None  # the first of those that only picks one of several ways
+    # The numbers in a cache that it returns, by their place among the result's leaves.
+    counters: dict[int, Expr] = field(default_factory=dict)
     has_drawn: bool = False  # whether any step draws random numbers
 
     def given(self, numbers: tuple[int, ...]) -> dict[Expr, int]:

@@ -49,7 +49,8 @@ class _Pairing:
 def _outline(graph: Graph) -> Any:
     trace = graph.trace
     calls = graph.meeting, graph.takes_one_sample, graph.takes_batches
-    return calls, [*trace.lengths], trace.empty, trace.shared, {*trace.guards}, len(trace.steps)
+    sizes = [*trace.lengths], trace.empty, {*trace.guards}, trace.counters
+    return calls, sizes, trace.shared, len(trace.steps)
 
 
 def does_the_same(old: Graph, new: Graph) -> bool:

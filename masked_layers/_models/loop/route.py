@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..._core import runtime, tracing
 from ..calls.alone import running_alone
+from ..calls.counters import take_counters
 from ..calls.declaration import call_with
 from ..calls.samples import Samples
 from ..calls.trees import leaves_of, mapped, tensors_in
@@ -153,12 +154,15 @@ class Loop:
 
     def _join(self, samples: Samples, habits: Habits, outcomes: Mapping[int, Outcome]) -> Any:
         first, last = (list(outcomes.values())[end] for end in (0, -1))
+        widest = self._at_the_widths(samples, habits, outcomes)
+        for outcome in outcomes.values():
+            take_counters(outcome.result, widest)
         outputs = habits.outputs[: len(first.tensors())]
         counts = {(len(own.tensors()), len(leaves_of(own.result))) for own in outcomes.values()}
         if len(counts) > 1 or len(outputs) != len(first.tensors()):
             raise LoopError("it returns or keeps more tensors for one sample than for another")
         pooled = self._losses(samples, replace(habits, outputs=outputs), outcomes)
-        widths = self._widths(samples, habits, len(outputs))
+        widths = ([y.shape for y in tensors_in(widest)] + [None] * len(outputs))[: len(outputs)]
         tensors = iter(join_tensors(samples, outcomes, outputs, pooled, widths, self._is_alone))
         result = with_tensors([outcome.result for outcome in outcomes.values()], tensors.__next__)
         kept = dict(zip(map(id, last.kept), tensors, strict=True))
@@ -169,18 +173,19 @@ class Loop:
                 place.write(mapped(lambda x: kept.get(id(x), x), place.read()))
         return result
 
-    def _widths(self, samples: Samples, habits: Habits, count: int) -> list[Any]:
-        """Returns the shapes for a sample of the padded width, unless the batch has one."""
-        shapes: list[Any] = []
-        if any(max(extent.lengths) < extent.width for extent in samples.extents):
-            arguments = samples.alone(samples.alive()[0], is_cropped=False)
-            with suppress(ModelError), torch.no_grad():
-                result = rehearsed(
-                    habits.reach,
-                    lambda own: own.run_model(self._call, samples.positional, arguments),
-                )
-                shapes = [y.shape for y in tensors_in(result)]
-        return (shapes + [None] * count)[:count]
+    def _at_the_widths(
+        self, samples: Samples, habits: Habits, outcomes: Mapping[int, Outcome]
+    ) -> Any:
+        """Returns the result for a sample of the padded widths, or None if that is unknown."""
+        if all(max(extent.lengths) == extent.width for extent in samples.extents):
+            full = (own for row, own in outcomes.items() if samples.lengths[row] == samples.widths)
+            return next((own.result for own in full), None)
+        arguments = samples.alone(samples.alive()[0], is_cropped=False)
+        with suppress(ModelError), torch.no_grad():
+            return rehearsed(
+                habits.reach, lambda own: own.run_model(self._call, samples.positional, arguments)
+            )
+        return None
 
     def _losses(
         self, samples: Samples, habits: Habits, outcomes: Mapping[int, Outcome]

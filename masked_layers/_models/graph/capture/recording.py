@@ -13,8 +13,10 @@ from ...._core import runtime, tracing
 from ...._core.symbols import SYMBOLIC, symbolic, value_of
 from ...._nn.normalization import MaskedBatchNorm
 from ...calls import holes
+from ...calls.counters import caches_in
 from ...calls.declaration import call_with
 from ...calls.samples import SHARED, Samples
+from ...calls.trees import is_a_counter, leaves_of
 from ...calls.with_masks import Form, Outputs
 from ...trust.places import Place, Values, is_same
 from ...trust.reach import Reach
@@ -121,6 +123,24 @@ def _kept(recorder: Recorder, before: list[tuple[Place, Any]]) -> tuple[list[Kep
     return kept, tensors
 
 
+def _without_counters(recorder: Recorder, outputs: Outputs) -> Form:
+    """Notes the formulas of the numbers in a cache, which a call works out for its widths."""
+    form, tensors, leaves = outputs.form, iter(outputs.tensors), list(outputs.form.leaves)
+    caches = caches_in(form.filled(outputs.tensors))
+    inside = {id(leaf) for cache in caches for leaf in leaves_of(cache)}
+    for number, leaf in enumerate(form.leaves):
+        x = next(tensors) if leaf is Tensor else leaf
+        if id(x) in inside and isinstance(x, SYMBOLIC):
+            formula, leaves[number] = value_of(x), None
+        elif id(x) in inside and leaf is Tensor and is_a_counter(x):
+            formula = recorder.traced(x).cell.slot.formula
+        else:
+            continue
+        if isinstance(formula, Expr) and not recorder.trace.is_from_values(formula):
+            recorder.trace.counters[number] = formula
+    return form._replace(leaves=tuple(leaves))
+
+
 def _run(
     recorder: Recorder, model: Model, example: Example, own: Rehearsal, writes: Writes, tensors: Any
 ) -> Any:
@@ -137,7 +157,7 @@ def _run(
         recorder.holes = None
         ys = list(map(following.filled, ys))
     trace.outputs = [y.cell.slot for y in ys]
-    return outputs.form, kept
+    return _without_counters(recorder, outputs), kept
 
 
 def _record(
@@ -189,7 +209,7 @@ def _record(
         raise RefusalError("it may ask whether a symbolic truth value is True")
     for code in recorder.lookups.keys() - recorder.caches:
         raise RefusalError("it looks a length up in a table", recorder.lookups[code])
-    if any(isinstance(leaf, SYMBOLIC) for leaf in form.leaves):
+    if any(isinstance(leaf, SYMBOLIC) for leaf in leaves_of(form.leaves)):
         raise RefusalError("it returns a Python number that depends on the length")
     for step in trace.steps:
         for slot in (*step.operands(), *step.results):
