@@ -3,7 +3,10 @@
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import masked_layers as ml
 
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 LAYERS, VOCABULARY = 4, 64
@@ -123,3 +126,17 @@ def tiny(family, **options):
             x.add_(0.1 * torch.randn_like(x))
     model.generation_config.update(pad_token_id=0, eos_token_id=None, forced_eos_token_id=None)
     return model.eval()
+
+
+def stepped(model, prompts, side="left", more=0, cache=None, steps=2):
+    """Returns the logits of steps by hand, with `more` padding than the longest prompt needs."""
+    widths = (more, 0) if side == "left" else (0, more)
+    ids, mask = (F.pad(x.long(), widths) for x in ml.pad_sequences(prompts, padding_side=side))
+    given = {} if cache is None else {"past_key_values": cache}
+    result, logits = model(input_ids=ids, attention_mask=mask, use_cache=True, **given), []
+    name = next(own for own in result if own in ("past_key_values", "cache_params", "cache"))
+    for step in range(steps):
+        ids, mask = torch.full((len(ids), 1), 5 + step), F.pad(mask, (0, 1), value=1)
+        result = model(input_ids=ids, attention_mask=mask, use_cache=True, **{name: result[name]})
+        logits.append(result.logits[:, -1])
+    return torch.stack(logits, 1)

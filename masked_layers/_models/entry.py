@@ -15,6 +15,7 @@ from .calls.declaration import Declaration, MaskMeans, call_with
 from .calls.loss_only import with_losses_only
 from .calls.reading import Reader, UnclearError
 from .calls.samples import Samples
+from .calls.trees import holders_in
 from .loop.refusal import LoopError
 from .loop.route import Loop
 from .routes import Choice
@@ -55,7 +56,7 @@ class Entry:
         self._model, self._forward, self._settings, self._alone = model, forward, settings, alone
         self._loop = Loop(model, forward, alone)
         self._inputs = InputChecks(forward, self._reach, isinstance(masks, str))
-        self._caches = Caches(model, forward, self._reach, self.reader)
+        self._caches = Caches(model, forward, self._reach, self.reader, settings.ledger)
         self._is_set_up = False
 
     def _reach(self) -> Reach:
@@ -77,18 +78,18 @@ class Entry:
     def run(self, given: Mapping[str, Any], positional: int, is_compiled: bool = False) -> Any:
         if self.reader.means == "included":
             given = conventions.with_finite_padding(given)
-        as_it_is = functools.partial(self.without_masking, given, positional)
         try:
-            if (samples := self.reader.read(given, positional)) is None:
+            samples = self.reader.read(given, positional)
+            if samples is None and holders_in([*given.values()]):
+                given = self._caches.for_a_step(given, positional)
+                self._report(Choice("plain", "it continues from a cache"))
+            elif samples is None:
                 self._report(Choice("plain", self._caches.why_uncovered(given)))
-            elif (
-                result := self._run_samples(samples, is_compiled and not samples.terms.documents)
-            ) is not None:
-                return (
-                    columns.of_packed_rows(result[0], given)
-                    if samples.terms.documents
-                    else result[0]
-                )
+            elif found := self._run_samples(samples, is_compiled and not samples.terms.documents):
+                (result,) = found
+                return columns.of_packed_rows(result, given) if samples.terms.documents else result
+            else:
+                given = self._caches.for_a_plain_call(given, samples)
         except UnclearError as error:
             self._settings.is_ambiguous = True
             self._go_on_unsure(f"mask_model cannot vouch for the inputs: {error}")
@@ -96,6 +97,7 @@ class Entry:
             self._go_on_unsure(str(error))
         except ModelError as error:
             raise error.cause from None
+        as_it_is = functools.partial(self.without_masking, given, positional)
         return Compilable(as_it_is) if is_compiled else as_it_is()
 
     def _go_on_unsure(self, message: str) -> None:
@@ -112,7 +114,6 @@ class Entry:
                 raise UnsureError(
                     f"mask_model cannot keep packed documents apart, since {choice.reason}."
                 )
-            self._caches.check_a_plain_call(samples)
             self._report(choice)
             return None
         if not samples.alive():

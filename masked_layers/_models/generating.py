@@ -1,6 +1,8 @@
 """What stands in for the `generate` of a masked model, so that each prompt gets its own tokens."""
 
+import functools
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -13,11 +15,10 @@ from .calls.conventions import advice_for
 from .calls.prompts import FIRST_ARGUMENTS, Prompts, first_input_of
 from .calls.reading import UnclearError
 from .settings import UnsureError, passing_through
-from .trust import prompting, ranks
-from .trust.prompting import Verdict
+from .trust import coverage, prompting, ranks
+from .trust.coverage import Verdict
 from .trust.rehearsal import ModelError
 
-_MOST_FORMS = 16
 _AHEAD = 64  # new tokens that a first probe covers. Another follows if the texts grow beyond it.
 
 
@@ -110,23 +111,16 @@ class MaskedGenerate:
             length = min(length, max(limit, max(prompts.lengths) + 1))
             if length > limit:
                 return 0
-        known = [own for own in self._known(prompts) if own.length]
-        passed = max([own.length for own in known if own.is_enough], default=0)
-        failed = min([own.length for own in known if not own.is_enough], default=None)
-        if length <= passed or (failed is not None and length >= failed):
-            return passed if length <= passed else 0
-        # Doubling keeps the probes few, also if each batch is longer than the last.
-        wanted = max(length, min(2 * passed, limit or 2 * passed)) if failed is None else length
-        if (verdict := self._probe(prompts, wanted)) is None:
-            return 0
-        if verdict.is_enough or wanted == length:
-            return wanted * verdict.is_enough
-        return length if (exact := self._probe(prompts, length)) and exact.is_enough else 0
+        probe = functools.partial(self._probe, prompts)
+        return coverage.covered(self._known(prompts), probe, length, limit or math.inf)
 
     def _takes_batches(self, prompts: Prompts) -> bool:
         """Whether prompts of one length may run together. A probe can only veto that."""
-        known = next((own for own in self._known(prompts) if not own.length), None)
-        return (verdict := known or self._probe(prompts, 0)) is None or verdict.is_enough
+        known = self._known(prompts)
+        verdict = next((own for own in known if not own.length), None)
+        if verdict is None and (verdict := self._probe(prompts, 0)) is not None:
+            known.append(verdict)
+        return verdict is None or verdict.is_enough
 
     def _known(self, prompts: Prompts) -> list[Verdict]:
         """Returns the verdicts that still hold for this form of call."""
@@ -134,19 +128,15 @@ class MaskedGenerate:
         sides = bool(samples.holed()), *[any(extent.starts) for extent in samples.extents]
         modes = prompts.model.training, tracing.autocast_state(samples.device)
         form = samples.form, sides, modes, *prompts.padding_ids, repr(prompts.settings())
-        known = [own for own in self._verdicts.pop(form, []) if own.state.is_unchanged()]
-        self._verdicts = dict([*self._verdicts.items(), (form, known)][-_MOST_FORMS:])
-        return known
+        return coverage.still_known(self._verdicts, form)
 
     def _probe(self, prompts: Prompts, length: int) -> Verdict | None:
-        """Returns None if the model refuses it. That is not remembered."""
+        """Returns None if the model refuses it."""
         try:
             with self.forward.settings.ledger.timing("checks"):
-                verdict = with_room(prompting.probe, self._unmasked, prompts, length)
+                return with_room(prompting.probe, self._unmasked, prompts, length)
         except ModelError:
             return None
-        self._known(prompts).append(verdict)
-        return verdict
 
     def _unmasked(self, given: dict[str, Any]) -> Any:
         with passing_through(*self.forward.model.modules()):

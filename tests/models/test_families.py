@@ -8,7 +8,7 @@ import masked_layers as ml
 from masked_layers._models import repeats
 from masked_layers._models.graph.packing import estimate
 
-from ..families import FAMILIES, VOCABULARY, tiny
+from ..families import FAMILIES, VOCABULARY, stepped, tiny
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.every_case]
 # Dense, with sliding windows, with experts, hybrid, recurrent, and wrong in a stock batch.
@@ -44,6 +44,27 @@ def test_each_prompt_gets_its_own_logits(family, record_property, monkeypatch):
     logits = torch.cat([torch.stack(own.logits, 1) for own in wanted])
     assert_close(torch.stack(found.logits, 1), logits, rtol=1e-3, atol=1e-3)
     assert torch.equal(found.sequences[:, 11:], torch.cat([x.sequences[:, -4:] for x in wanted]))
+
+
+@each_family
+@torch.no_grad()
+def test_steps_by_hand_are_right_or_refused(family, record_property):
+    model, routes = tiny(family), []
+    cases = [(texts(7, 7), "left"), (texts(11, 2, 7), "left"), (texts(11, 2), "right")]
+    wanted = oracle(
+        lambda: [torch.cat([stepped(model, [x]) for x in prompts]) for prompts, _ in cases]
+    )
+    ml.mask_model(model, "attention_mask")
+    for case, logits in zip(cases, wanted, strict=True):
+        try:
+            assert_close(stepped(model, *case), logits, rtol=1e-3, atol=1e-3)
+            routes.append("right")
+        except RuntimeError as error:
+            routes.append("refused" if "cannot vouch for a step" in str(error) else repr(error))
+    record_property("route", " ".join(routes))
+    assert routes[0] == "right"
+    assert {*routes} <= {"right", "refused"}
+    assert routes[1] == "right" or family not in USUAL - {"bart", "mamba"}
 
 
 def slopes(model, loss):

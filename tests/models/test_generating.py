@@ -267,19 +267,38 @@ def test_assisted_generation():
     assert torch.equal(found[:, 2:], stock.generate(prompt[None], **options))
 
 
-def test_a_prefilled_cache_before_padded_prompts():
-    stock, (system,), prompts = tiny("llama"), texts([4]), texts()
-    model, given = masked(stock), batched(prompts)
-    start = system.expand(4, -1)
-    cache = model(start, attention_mask=torch.ones_like(start)).past_key_values
+@pytest.mark.parametrize(
+    ("family", "route"), [("llama", "plain"), ("gemma2", "loop"), ("lfm2", "loop")]
+)
+def test_a_prefilled_cache_before_padded_prompts(family, route):
+    """The call's ids do not say what the cache holds, so a result shows that it was used."""
+    stock, starts, prompts = tiny(family), torch.stack(texts([4] * 4)), texts()
+    model, given, ones = masked(stock), batched(prompts), torch.ones_like(starts)
+    cache = model(starts, attention_mask=ones).past_key_values
     found = model.generate(
-        torch.cat([start, given["input_ids"]], 1),
-        attention_mask=torch.cat([torch.ones_like(start), given["attention_mask"]], 1),
+        torch.cat([ones, given["input_ids"]], 1),
+        attention_mask=torch.cat([ones, given["attention_mask"]], 1),
         past_key_values=cache,
         max_new_tokens=3,
     )
-    wanted = [stock.generate(torch.cat([system, x])[None], max_new_tokens=3) for x in prompts]
-    assert torch.equal(found[:, -3:], torch.cat([x[:, -3:] for x in wanted]))
+    texts_alone = [torch.cat(pair)[None] for pair in zip(starts, prompts, strict=True)]
+    wanted = [stock.generate(x, max_new_tokens=3)[:, -3:] for x in texts_alone]
+    assert torch.equal(found[:, -3:], torch.cat(wanted))
+    assert ml.explain_masking(model).route == route
+
+
+def test_a_cache_that_holds_padding_is_not_cut_into_groups():
+    model, given = masked(tiny("gemma2")), batched(texts())
+    first = model.generate(**given, max_new_tokens=1, return_dict_in_generate=True)
+    mask = F.pad(given["attention_mask"], (0, 1), value=1)
+    with pytest.raises(RuntimeError, match="cache that it is given holds padding"):
+        model.generate(
+            first.sequences,
+            attention_mask=mask,
+            past_key_values=first.past_key_values,
+            max_length=20,
+            no_repeat_ngram_size=2,
+        )
 
 
 @pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
@@ -354,6 +373,17 @@ def test_an_encoder_and_a_decoder(side, options):
     options = options | {"max_new_tokens": 4, "min_new_tokens": 4}
     found = masked(stock).generate(**batched(prompts, side), **options)
     assert torch.equal(found, torch.cat([stock.generate(x[None], **options) for x in prompts]))
+
+
+def test_generating_between_two_steps_of_peft_causes_no_capture():
+    stock = peft.get_peft_model(tiny("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
+    model, given, counts = masked(stock), batched(texts()), []
+    for _ in range(3):
+        model.generate(**given, max_new_tokens=1)
+        model(**given).logits.sum().backward()
+        counts.append(ml.explain_masking(model).seconds)
+    assert ml.explain_masking(model).captures == {"the first call": 1}
+    assert counts[0] == counts[2]
 
 
 def test_generate_survives_a_pickle_and_comes_off():

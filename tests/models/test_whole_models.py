@@ -120,7 +120,7 @@ def test_generating_with_a_cache_gives_the_stock_tokens(skip_padding):
         "attention_mask": torch.nn.functional.pad(mask, (0, 1), value=1),
     }
     with pytest.raises(RuntimeError, match="from a cache.*positions.*use_cache=False"):
-        model(given["input_ids"][:, :1], **step)
+        model(given["input_ids"][:, :1], **step, position_ids=torch.full((2, 1), 9))
 
 
 def test_samples_that_run_alone_do_not_share_a_cache():

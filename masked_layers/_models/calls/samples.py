@@ -16,7 +16,7 @@ from .declaration import Declaration, MaskMeans
 from .documents import Documents
 from .inputs import Padding, Role, including_everything
 from .moves import resized, shifted
-from .trees import mapped, tensors_in
+from .trees import is_a_counter, mapped, tensors_in
 
 Lengths = tuple[int, ...]
 SHARED = Role(None)
@@ -196,8 +196,13 @@ class Samples:
             x = x.narrow(axis, extent.starts[row] if extent.starts else 0, extent.lengths[row])
         return x
 
-    def cut(self, row: int, lengths: Sequence[int] | None = None, copies: int = 1) -> list[Tensor]:
-        """Returns copies of one sample's tensors. To other `lengths`, its last position repeats."""
+    def cut(
+        self, row: int, lengths: Sequence[int] | None = None, copies: int = 1, cycles: bool = False
+    ) -> list[Tensor]:
+        """Returns copies of one sample's tensors.
+
+        To greater `lengths` its last position repeats, or with `cycles` all of it does.
+        """
         parts = []
         for x, role in zip(self.tensors, self.roles, strict=True):
             x = self.own_part(x, role, row)
@@ -205,7 +210,8 @@ class Samples:
                 if not x.shape[axis]:
                     x = x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])
                 places = torch.arange(lengths[number], device=x.device)  # type: ignore[index]
-                x = x.index_select(axis, places.clamp_max(x.shape[axis] - 1))
+                size = x.shape[axis]
+                x = x.index_select(axis, places % size if cycles else places.clamp_max(size - 1))
             if copies > 1 and role.batch is not None:
                 x = x.repeat_interleave(copies, role.batch)
             parts.append(x.clone(memory_format=torch.contiguous_format))
@@ -265,8 +271,11 @@ class Samples:
         """The lists and the objects, for these samples. A cache is copied, since a run fills it."""
 
         def own(leaf: Any) -> Any:
-            is_batch = isinstance(leaf, Tensor) and leaf.shape[:1] == (self.count,)
-            return leaf[list(rows)] if is_batch else leaf
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if leaf.shape[:1] == (self.count,):
+                return leaf[list(rows)]
+            return leaf.clone() if is_a_counter(leaf) else leaf
 
         values = {
             name: mapped(own, self.given[name], copies=True)

@@ -43,6 +43,7 @@ def made_of(
     each: Sequence[Lengths],
     more: int = 0,
     is_left: bool = False,
+    cycles: bool = False,
 ) -> Samples:
     """Returns these samples at these lengths, with `more` padding along each axis.
 
@@ -50,7 +51,7 @@ def made_of(
     """
     widths = tuple(max(own) + more for own in zip(*each, strict=True))
     with torch.no_grad(), without_save_hooks():
-        columns = zip(*[samples.cut(row, widths) for row in rows], strict=True)
+        columns = zip(*[samples.cut(row, widths, cycles=cycles) for row in rows], strict=True)
         tensors = []
         for parts, role, like in zip(
             map(list, columns), samples.roles, samples.tensors, strict=True

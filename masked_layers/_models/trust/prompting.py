@@ -5,7 +5,7 @@ greatest length that it vouches for, and a short one. Both are padded, mostly wi
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,17 +13,11 @@ from torch import Tensor
 from ..calls.conventions import MASK
 from ..calls.prompts import Prompts
 from .check import checking
+from .coverage import Verdict
 from .reach import Reach
-from .state import State
 
 STEPS = 2  # the prompt, and one from the cache
 _MORE = 3  # columns of padding beside the long prompt, which move it within any block
-
-
-class Verdict(NamedTuple):
-    is_enough: bool
-    length: int  # of the long prompt with its new tokens
-    state: State  # of all that the model's Python has read
 
 
 def _columns(places: Tensor, length: int, width: int, gap: int) -> tuple[Tensor, Tensor]:
