@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._core import tracing
 from .._core.interpreter import with_room
 from .calls import conventions
 from .calls.conventions import POSITIONS, own_positions
-from .calls.counters import caches_in
+from .calls.counters import caches_in, is_joined, mark_as_joined
 from .calls.declaration import spelled
 from .calls.reading import Reader
 from .calls.samples import Samples
@@ -45,6 +44,10 @@ def _without_memory(leaf: Any) -> Any:
     return leaf.new_zeros(()).expand_as(leaf) if leaf.ndim > 1 else leaf.clone()
 
 
+def has_a_joined_cache(given: Given) -> bool:
+    return any(map(is_joined, caches_in([*given.values()])))
+
+
 class Caches:
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Caches:
     ) -> None:
         self._model, self._forward, self._reach, self._reader = model, forward, reach, reader
         self._ledger, self._verdicts = ledger, dict[Any, list[Verdict]]()
-        self._begun: tuple[Samples, bool] | None = None  # the last cache's prompts, and `is_joined`
+        self._prompts: Samples | None = None  # of the call that last began a cache
 
     def _probe(self, trial: Trial, most: float, length: int) -> Verdict | None:
         try:
@@ -79,13 +82,16 @@ class Caches:
 
     def _vouched(self, given: Given, sides: list[bool], step: Step | None) -> Given | None:
         """Returns the arguments, with each sample's own positions if the model needs those."""
-        assert self._begun is not None
+        assert self._prompts is not None
         reader, mask = self._reader, self._reader.mask_in(given)
-        length = mask.shape[1] if step else max(self._begun[0].widths)
+        length = mask.shape[1] if step else max(self._prompts.widths)
         may_place = POSITIONS in reader.arguments.named or reader.arguments.has_keywords
         may_place &= reader.knows_packed_rows and not conventions.has_a_source(given)
         for places in (True, False) if may_place and mask.ndim == 2 else (False,):
-            trials = [Trial(*self._begun, side, places, step) for side in sides]
+            trials = [
+                Trial(self._prompts, has_a_joined_cache(given), side, places, step)
+                for side in sides
+            ]
             if all(self._is_enough(trial, length) for trial in trials):
                 if not places or given.get(POSITIONS) is not None:
                     return given
@@ -105,7 +111,7 @@ class Caches:
         if not (samples.alive() and (caches or self._reader.knows_packed_rows)):
             return given
         empty = mapped(_without_memory, caches, copies=True)
-        self._begun = samples.detached().with_values(empty), not caches
+        self._prompts = samples.detached().with_values(empty)
         if not caches or samples.is_full():
             return given
         given = {**given, **{n: samples.given[n] for n in given.keys() & {POSITIONS}}}
@@ -115,18 +121,30 @@ class Caches:
             raise self._refusal("a call that fills a cache")
         return vouched
 
-    def note(self, samples: Samples, result: Any) -> None:
+    def note(self, samples: Samples, result: Any) -> Any:
         """Keeps the samples of a call that has returned a cache, in case somebody continues."""
-        if not (self._model.training and torch.is_grad_enabled()) and caches_in(result):
-            self._begun = samples.detached(), True
+        for cache in caches_in(result):
+            self._prompts = samples.detached()
+            if not samples.is_full() and hasattr(cache, "__dict__"):
+                mark_as_joined(cache)
+        return result
+
+    def takes_joined_cache(self, given: Given) -> bool:
+        """Whether the model would have made the cache that `generate` is given in the same way."""
+        if not has_a_joined_cache(given):
+            return True
+        sides = _sides(self._reader.mask_in(given).cpu() != 0)
+        return self._prompts is not None and self._vouched(given, sides, None) is not None
 
     def for_a_step(self, given: Given, positional: int) -> Given:
         """As `for_a_plain_call`, for one that continues from a cache."""
         reader, mask = self._reader, self._reader.mask_in(given)
+        if isinstance(mask, Tensor) and mask.ndim > 2 and mask.is_floating_point():
+            raise UnsureError(conventions.PREPARED_MASK)
         if reader.includes_all(mask):
             return given
         is_readable = reader.means == "included" and isinstance(mask, Tensor) and mask.ndim == 2
-        if self._begun is not None and is_readable and conventions.has_own_positions(mask, given):
+        if self._prompts is not None and is_readable and conventions.has_own_positions(mask, given):
             on_host, has_a_source = mask.cpu() != 0, conventions.has_a_source(given)
             step = None if has_a_source else Step.of(given, positional, reader.names[0], on_host)
             if (step or has_a_source) and (vouched := self._vouched(given, _sides(on_host), step)):

@@ -56,7 +56,7 @@ class Entry:
         self._model, self._forward, self._settings, self._alone = model, forward, settings, alone
         self._loop = Loop(model, forward, alone)
         self._inputs = InputChecks(forward, self._reach, isinstance(masks, str))
-        self._caches = Caches(model, forward, self._reach, self.reader, settings.ledger)
+        self.caches = Caches(model, forward, self._reach, self.reader, settings.ledger)
         self._is_set_up = False
 
     def _reach(self) -> Reach:
@@ -79,17 +79,19 @@ class Entry:
         if self.reader.means == "included":
             given = conventions.with_finite_padding(given)
         try:
+            if self.reader.knows_packed_rows and isinstance(given.get(conventions.MASK), Mapping):
+                raise UnsureError(conventions.PREPARED_MASK)
             samples = self.reader.read(given, positional)
             if samples is None and holders_in([*given.values()]):
-                given = self._caches.for_a_step(given, positional)
+                given = self.caches.for_a_step(given, positional)
                 self._report(Choice("plain", "it continues from a cache"))
             elif samples is None:
-                self._report(Choice("plain", self._caches.why_uncovered(given)))
+                self._report(Choice("plain", self.caches.why_uncovered(given)))
             elif found := self._run_samples(samples, is_compiled and not samples.terms.documents):
                 (result,) = found
                 return columns.of_packed_rows(result, given) if samples.terms.documents else result
             else:
-                given = self._caches.for_a_plain_call(given, samples)
+                given = self.caches.for_a_plain_call(given, samples)
         except UnclearError as error:
             self._settings.is_ambiguous = True
             self._go_on_unsure(f"mask_model cannot vouch for the inputs: {error}")
@@ -130,8 +132,7 @@ class Entry:
         except ModelError as error:
             self._inputs.explain(samples, error)
             raise
-        self._caches.note(samples, result)
-        return (result,)
+        return (result if isinstance(result, Compilable) else self.caches.note(samples, result),)
 
     def _check_ranks(self) -> bool:
         """Refuses on every rank what would hang. Returns whether a norm calls other ranks."""
@@ -202,7 +203,8 @@ class Entry:
             if not all(part.graph.takes_batches for part in plan.parts):
                 self._inputs.check_who_shares(samples)
             self._report(choice, samples)
-            if is_compiled and (run := running.prepare_for_a_compiler(plan, samples)):
+            note = functools.partial(self.caches.note, samples)
+            if is_compiled and (run := running.prepare_for_a_compiler(plan, samples, note)):
                 return choice, Compilable(run)
             try:
                 return choice, running.run_as_the_model(self._graphs, plan, samples, done)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core import runtime
+from .caches import Caches
 from .calls.alone import running_alone
 from .calls.containers import opened
 from .calls.conventions import MASK, OF_PACKED_ROWS, POSITIONS
@@ -79,6 +80,10 @@ class MaskedForward:
     @property
     def reader(self) -> Reader:
         return self._entry.reader
+
+    @property
+    def caches(self) -> Caches:
+        return self._entry.caches
 
     def cover_generate(self) -> None:
         own = vars(self.model).get("generate")

@@ -88,6 +88,8 @@ class MaskedGenerate:
         # Prompts that cannot run apart go together for as long as that is right. Beams look ahead.
         if generated.bar_to_groups(prompts) is None or (prompts.option("num_beams") or 1) > 1:
             why = prompts.why_apart_if_long() or why
+        if why is None and not self.forward.caches.takes_joined_cache(prompts.given):
+            why = f"{type(prompts.model).__name__} would lay a padded batch's cache out otherwise"
         if why is None:
             width = max(prompts.lengths)
             why = f"{type(prompts.model).__name__} needs more than its attention mask"

@@ -2,6 +2,7 @@
 
 import copy
 import types
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -84,6 +85,33 @@ def test_steps_are_refused_once_a_window_reaches_the_padding():
 def test_a_model_whose_steps_alone_count_the_padding_is_refused():
     with pytest.raises(RuntimeError, match="cannot vouch for a step"):
         stepped(masked(tiny("git")), texts([7, 2]))
+
+
+@pytest.mark.parametrize("how", ["training", "compiled"])
+def test_steps_of_a_model_that_is(how):
+    stock = tiny("mistral", num_hidden_layers=1).train(how == "training")
+    torch.compiler.reset()
+    model = masked(stock) if how == "training" else torch.compile(masked(stock), backend="eager")
+    with torch.set_grad_enabled(how == "training"):
+        assert_own_steps(model, stock, texts([9, 2]), steps=1)
+
+
+@pytest.mark.parametrize(("family", "is_taken"), [("gemma2", True), ("axk2", False)])
+def test_generate_continues_from_a_returned_cache_only_if_that_is_the_models_own(family, is_taken):
+    stock, prompts = tiny(family), texts([11, 4])
+    model, (ids, mask) = masked(stock), batched(prompts).values()
+    cache = copy.deepcopy(model(ids[:, :-1], mask[:, :-1]).past_key_values)
+    with nullcontext() if is_taken else pytest.raises(RuntimeError, match="cache out otherwise"):
+        found = model.generate(ids, attention_mask=mask, past_key_values=cache, max_new_tokens=3)
+        wanted = [stock.generate(x[None], max_new_tokens=3)[:, -3:] for x in prompts]
+        assert torch.equal(found[:, -3:], torch.cat(wanted))
+
+
+def test_a_mask_that_was_prepared_for_attention_is_refused_by_name():
+    model = tiny("gemma2")
+    ml.mask_model(model.model, "attention_mask")
+    with pytest.raises(RuntimeError, match="prepared for the attention layers.*whole model"):
+        model.generate(**batched(texts()), max_new_tokens=2, cache_implementation="static")
 
 
 def test_probes_are_few_and_a_change_of_the_model_renews_them(monkeypatch):

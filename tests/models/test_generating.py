@@ -322,6 +322,17 @@ def test_a_batch_mate_that_passes_the_threshold_of_dynamic_rope(limit, route):
     assert ml.explain_masking(model).route == route
 
 
+def test_the_probe_goes_beyond_the_positions_that_it_is_given():
+    scaling = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 14}
+    scaling |= {"factor": 4.0, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    stock, prompts = tiny("llama", rope_parameters=scaling), texts()
+    given, options = batched(prompts), {"output_logits": True, "return_dict_in_generate": True}
+    given["position_ids"] = (given["attention_mask"].cumsum(1) - 1).clamp_min(0)
+    found = masked(stock).generate(**given, max_new_tokens=8, **options).logits[-1]
+    wanted = stock.generate(prompts[1][None], max_new_tokens=8, **options).logits[-1]
+    assert_close(found[1:2], wanted, atol=1e-4, rtol=1e-4)
+
+
 def test_the_probe_follows_texts_that_grow_beyond_it(monkeypatch):
     monkeypatch.setattr(generating, "_AHEAD", 2)
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 18}

@@ -20,6 +20,11 @@ OF_PACKED_ROWS = (BORDERS, DOCUMENT_NUMBERS, "cu_seq_lens_k", "max_length_q", "m
 LABELS, IGNORED = ("labels", "shift_labels"), -100
 _IMAGES = "pixel_values"
 LAST_COLUMNS = "logits_to_keep"
+PREPARED_MASK = (
+    "mask_model cannot read a mask that was prepared for the attention layers, as generate_batch "
+    "and the outer part of some models do. Mask the whole model and call generate, or call "
+    "unmask_model."
+)
 # The inputs that go with each mask, and their padded axis.
 COVERED = {
     MASK: {

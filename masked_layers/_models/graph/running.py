@@ -87,17 +87,23 @@ def _finished(samples: Samples, graph: Graph, tensors: list[Tensor]) -> Any:
     return result
 
 
-def prepare_for_a_compiler(plan: Plan, samples: Samples) -> Callable[[], Any] | None:
-    """For mask_model. The compiler sees what the returned function does. None if it could not."""
+def prepare_for_a_compiler(
+    plan: Plan, samples: Samples, then: Callable[[Any], Any]
+) -> Callable[[], Any] | None:
+    """For mask_model. The compiler sees what the returned function does. None if it could not.
+
+    The result passes through `then`, which the compiler does not see.
+    """
     part, *others = plan.parts
     if others or not part.suits_a_compiler():
         return None
     run, tensors = part.prepare(samples, is_compiled=True)
-    finish = runtime.uncompiled(
-        lambda ran: _finished(
-            samples, part.graph, as_the_model(part.graph, samples, part.rows, ran)
-        )
-    )
+
+    @runtime.uncompiled
+    def finish(ran: Ran) -> Any:
+        tensors = as_the_model(part.graph, samples, part.rows, ran)
+        return then(_finished(samples, part.graph, tensors))
+
     return lambda: finish(run(tensors))
 
 

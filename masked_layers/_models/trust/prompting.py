@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls.conventions import MASK
+from ..calls.conventions import MASK, POSITIONS, own_positions
 from ..calls.prompts import Prompts
 from .check import checking
 from .coverage import Verdict
@@ -73,6 +73,14 @@ def _with_the_calls_padding(inputs: dict[str, Any], prompts: Prompts) -> dict[st
     return inputs
 
 
+def _with_rising_positions(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The long prompt repeats its tokens, but its positions must go on."""
+    if (given := inputs.get(POSITIONS)) is None or given.shape != inputs[MASK].shape:
+        return inputs
+    first = given.gather(1, inputs[MASK].long().argmax(1, keepdim=True).to(given.device))
+    return inputs | {POSITIONS: first + own_positions(inputs[MASK]).to(given)}
+
+
 def probe(generate: Callable[..., Any], prompts: Prompts, length: int) -> Verdict:
     """With a `length` of 0, it asks only whether prompts without padding may share a batch.
 
@@ -85,8 +93,8 @@ def probe(generate: Callable[..., Any], prompts: Prompts, length: int) -> Verdic
         for number, row in enumerate(rows):
             own = [x[number][mask[number]][None] for x, mask in zip(columns, masks, strict=True)]
             calls.append(prompts.taken([row], own, [torch.ones_like(x) for x in own]))
-        for inputs in calls:
-            check.rehearsal.skips_repeats = inputs is calls[0]
+        for number, inputs in enumerate(map(_with_rising_positions, calls)):
+            check.rehearsal.skips_repeats = number == 0
             logits.append(
                 check.rehearsal.run_model(lambda own: generate(own).logits, inputs | options)
             )
