@@ -17,7 +17,7 @@ from .calls.reading import Reader
 from .calls.samples import Samples
 from .calls.trees import mapped, tensors_in
 from .explanation import Ledger
-from .settings import UnsureError
+from .settings import UnsureError, passing_through
 from .trust import coverage, own_masking
 from .trust.coverage import Verdict
 from .trust.own_masking import Step, Trial
@@ -63,7 +63,7 @@ class Caches:
 
     def _probe(self, trial: Trial, most: float, length: int) -> Verdict | None:
         try:
-            with self._ledger.timing("checks"):
+            with self._ledger.timing("checks"), passing_through(*self._model.modules()):
                 given = self._forward, self._reach(), trial, most, length
                 return with_room(own_masking.probe, *given)
         except ModelError:
