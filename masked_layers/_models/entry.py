@@ -10,7 +10,7 @@ from torch import nn
 from .._core import hooks
 from . import routes
 from .caches import Caches
-from .calls import columns, conventions, empty, holes
+from .calls import columns, conventions, empty, holes, images
 from .calls.declaration import Declaration, MaskMeans, call_with
 from .calls.loss_only import with_losses_only
 from .calls.reading import Reader, UnclearError
@@ -81,7 +81,7 @@ class Entry:
         try:
             if self.reader.knows_packed_rows and isinstance(given.get(conventions.MASK), Mapping):
                 raise UnsureError(conventions.PREPARED_MASK)
-            samples = self.reader.read(given, positional)
+            samples = self.reader.read(images.by_prompt(self._model, given), positional)
             if samples is None and holders_in([*given.values()]):
                 given = self.caches.for_a_step(given, positional)
                 self._report(Choice("plain", "it continues from a cache"))
@@ -225,11 +225,14 @@ class Entry:
                 self._inputs.check_who_shares(samples)
             result = self._loop.run(samples)
         except LoopError as error:
+            advice = conventions.advice_for(samples.given) or (
+                "To give each sample what it gets as a batch of its own, pass alone=True, or the "
+                "submodule's name in alone=, to mask_model."
+            )
             raise UnsureError(
                 f"mask_model cannot vouch for this call of {name}, which has no graph: "
                 f"{choice.reason}. It cannot take the samples one by one instead, since {error}. "
-                "To give each sample what it gets as a batch of its own, pass alone=True, or the "
-                "submodule's name in alone=, to mask_model."
+                f"{advice}"
             ) from None
         self._report(choice, samples)
         if samples.device.type != "cpu" and self._model not in self._alone:

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from .._core import tracing
+from .._core import runtime, tracing
 from .._core.interpreter import with_room
 from . import repeats
 from .calls import generated
 from .calls.conventions import advice_for
 from .calls.prompts import FIRST_ARGUMENTS, Prompts, first_input_of
 from .calls.reading import UnclearError
+from .calls.samples import Samples
 from .settings import UnsureError, passing_through
 from .trust import coverage, prompting, ranks
 from .trust.coverage import Verdict
@@ -33,6 +34,12 @@ def _has_repeats(prompts: Prompts) -> bool:
     if samples.device.type != "cpu" or prompts.has_an_encoder or not isinstance(size, int):
         return False
     return repeats.pays(rows, rows - sum(prompts.lengths), size**2 // 4)
+
+
+def _form_of(samples: Samples) -> Any:
+    """A list with an item for each prompt counts by its name only."""
+    entries, *others = samples.form
+    return *[own.name if own.name in samples.lists else own for own in entries], *others
 
 
 class MaskedGenerate:
@@ -129,7 +136,7 @@ class MaskedGenerate:
         samples = prompts.samples
         sides = bool(samples.holed()), *[any(extent.starts) for extent in samples.extents]
         modes = prompts.model.training, tracing.autocast_state(samples.device)
-        form = samples.form, sides, modes, *prompts.padding_ids, repr(prompts.settings())
+        form = _form_of(samples), sides, modes, *prompts.padding_ids, repr(prompts.settings())
         return coverage.still_known(self._verdicts, form)
 
     def _probe(self, prompts: Prompts, length: int) -> Verdict | None:
@@ -191,8 +198,8 @@ class MaskedGenerate:
         silent = {} if streamer is None else {"streamer": None}
         try:
             results = [self._stock(prompts.without_padding(rows) | silent) for rows in groups]
-        except ValueError as error:
-            if (advice := advice_for(prompts.given)) is None:
+        except Exception as error:
+            if (advice := advice_for(prompts.given)) is None or runtime.is_out_of_memory(error):
                 raise
             raise UnsureError(f"A prompt without its padding raises {error!r}. {advice}") from error
         result = generated.laid_out(prompts, groups, results)

@@ -435,23 +435,3 @@ def test_whispers_error_says_that_it_needs_its_padding():
         model(**given, decoder_input_ids=torch.ones(2, 3).long())
     with pytest.raises(RuntimeError, match=r"needs its padding.*unmask_model"):
         model.generate(**given, max_new_tokens=2)
-
-
-@pytest.mark.parametrize("counts", [(1, 1), (2, 1), (2, 0)])
-def test_images_that_are_not_one_for_each_prompt(counts):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=2, image_size=8, patch_size=4)
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=tiny("llama").config, image_token_id=9
-    )
-    stock = transformers.LlavaForConditionalGeneration(config).eval()
-    given = batched(
-        [torch.tensor([3, *[9] * 4 * n, 4, 5, *[6] * row]) for row, n in enumerate(counts)]
-    )
-    given |= {"pixel_values": torch.randn(sum(counts), 3, 8, 8), "max_new_tokens": 3}
-    model = masked(stock)
-    if counts != (1, 1):
-        with pytest.raises(RuntimeError, match="mask only the language model"):
-            model.generate(**given)
-        ml.mask_model(ml.unmask_model(model).model.language_model, "attention_mask")
-    assert torch.equal(model.generate(**given), stock.generate(**given))

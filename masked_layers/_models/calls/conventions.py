@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .declaration import Declaration
+from .images import PIXELS
 from .samples import Samples
 from .trees import tensors_in
 
@@ -18,7 +19,6 @@ BORDERS, DOCUMENT_NUMBERS = "cu_seq_lens_q", "seq_idx"
 # What describes a packed row, and so means nothing to one of its documents.
 OF_PACKED_ROWS = (BORDERS, DOCUMENT_NUMBERS, "cu_seq_lens_k", "max_length_q", "max_length_k")
 LABELS, IGNORED = ("labels", "shift_labels"), -100
-_IMAGES = "pixel_values"
 LAST_COLUMNS = "logits_to_keep"
 PREPARED_MASK = (
     "mask_model cannot read a mask that was prepared for the attention layers, as generate_batch "
@@ -49,7 +49,7 @@ COVERED = {
 
 def belongs_elsewhere(name: str, mask: str, given: Collection[str], taken: Collection[str]) -> bool:
     """Whether an input goes with another sequence. `taken` are the names that the model takes."""
-    if mask == MASK and name.startswith(_IMAGES) and "input_ids" in given:
+    if mask == MASK and name.startswith(PIXELS) and "input_ids" in given:
         return True
     own = mask.partition("_")[0]
     others = {"decoder", *(n.partition("_")[0] for n in given if n.endswith("_mask"))}
@@ -62,9 +62,9 @@ def belongs_elsewhere(name: str, mask: str, given: Collection[str], taken: Colle
 
 def advice_for(given: Collection[str]) -> str | None:
     """Returns what to do if a model takes this batch, but refuses one of its samples."""
-    if "input_ids" in given and any(name.startswith(_IMAGES) for name in given):
+    if "input_ids" in given and any(name.startswith(PIXELS) for name in given):
         return (
-            "Unless each prompt has one image, mask only the language model, as in "
+            "To take such images, mask only the language model, as in "
             f'mask_model(model.model.language_model, "{MASK}").'
         )
     if "input_features" in given:
@@ -171,6 +171,8 @@ def has_own_positions(mask: Tensor, given: Mapping[str, Any]) -> bool:
     """Whether the positions of a step from a cache, if it has any, leave the padding out."""
     positions = given.get(POSITIONS)
     if not isinstance(positions, Tensor) or has_a_source(given):
+        return True
+    if positions.ndim == 3:  # along each axis of an image, which only the caller can know
         return True
     new = slice(-positions.shape[-1], None)
     return bool(((positions == own_positions(mask)[:, new]) | (mask[:, new] == 0)).all())

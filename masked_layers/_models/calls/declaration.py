@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from ..._core.checks import check_choice
+from . import images
 from .containers import closed
 
 MaskMeans = Literal["included", "padding", "lengths", "fractions", "documents"]
@@ -112,5 +113,8 @@ def call_with(forward: Callable[..., Any], values: Mapping[str, Any], positional
     given = {name: x for name, x in closed(values).items() if not name.startswith(HOLES)}
     for name in [name for name in given if name.startswith(FIRST_ROW)]:
         given[name.removeprefix(FIRST_ROW)] = given.pop(name)[0]
+    has_images = any(isinstance(own, images.ByPrompt) for own in given.values())
+    given = dict.fromkeys(given) | images.joined(given) if has_images else given
     args = [given.pop(name) for name in list(given)[:positional]]
-    return forward(*args, **given)
+    result = forward(*args, **given)
+    return images.without_features(result) if has_images else result

@@ -12,6 +12,8 @@ from .declaration import Declaration, MaskMeans, spelled
 from .extents import Extent, included, is_numbers, mask_axes, read_numbers, read_positions
 from .trees import tensors_in
 
+_POSITIONS = "position_ids"  # with three axes, transformers has the batch on the second
+
 
 class Role(NamedTuple):
     """What the axes of one tensor hold. Without a batch axis, all samples share it."""
@@ -128,6 +130,8 @@ class Padding:
                 for axis in (batch, *self._batch_axes)
                 if axis is not None and axis < x.ndim and axis not in padded
             ]
+            if name == _POSITIONS and x.ndim == 3 and 1 in free:
+                free = [1]
             fitting = [axis for axis in free if x.shape[axis] == self.count]
             batch = next(iter(fitting or [axis for axis in free[:1] if x.shape[axis] == 1]), None)
         if batch is not None and x.shape[batch] not in (1, self.count):

@@ -14,6 +14,7 @@ from .containers import entries_of
 from .conventions import COVERED, belongs_elsewhere
 from .declaration import Declaration, MaskMeans
 from .extents import is_numbers, read_numbers
+from .images import ByPrompt
 from .inputs import check_mask
 from .trees import tensors_in
 
@@ -41,6 +42,8 @@ def _inputs(given: Mapping[str, Any], prefix: str = "") -> dict[str, Tensor]:
     for key, value in given.items():
         if isinstance(value, Tensor):
             found[prefix + key] = value
+        elif isinstance(value, ByPrompt):
+            continue
         elif (entries := entries_of(value)) is not None:
             found |= _inputs(entries, f"{prefix}{key}.")
         elif isinstance(value, (list, tuple)) and (tensors := tensors_in(value)):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.transfers import send
+from . import images
 from .containers import closed
 from .conventions import MASK, is_a_cache, position_limit
 from .extents import included
@@ -72,7 +73,7 @@ class Prompts:
         mask, ids = given.get(MASK), given.get("input_ids", given.get("inputs_embeds"))
         is_readable = isinstance(mask, Tensor) and mask.ndim == 2
         is_readable &= ids is None or getattr(mask, "shape", None) == ids.shape[:2]
-        self._samples = reader.read(inputs, 0) if is_readable else None
+        self._samples = reader.read(images.by_prompt(model, inputs), 0) if is_readable else None
         self.is_padded = self._samples is not None and not self._samples.is_full()
         self.is_a_batch = self._samples is not None and self._samples.count > 1
         # Such as a mask that also covers a cache. Each step is then a call like any other.
@@ -103,7 +104,7 @@ class Prompts:
 
     def is_text(self) -> bool:
         """Whether a prompt can be cut short. With another input, the cut may lose an image."""
-        return all(role.padded for role in self.samples.roles)
+        return self.samples.is_padded_throughout()
 
     def caches(self) -> list[Any]:
         return [value for value in self.given.values() if is_a_cache(value)]
@@ -196,7 +197,8 @@ class Prompts:
             else:
                 parts.append(torch.cat(each, role.batch or 0))
         named = {n: x.to(samples.given[n]) for n, x in zip(samples.masks, masks, strict=True)}
-        return dict(closed(samples.filled(parts, named) | named))
+        lists = {name: own for name, own in samples.others(rows).items() if name in samples.lists}
+        return images.joined(closed(samples.filled(parts, named) | named | lists))
 
     def groups(self) -> list[list[int]]:
         """Returns the prompts of each length."""
@@ -208,7 +210,8 @@ class Prompts:
     def without_padding(self, rows: Sequence[int]) -> dict[str, Any]:
         """Returns the arguments of generate for prompts of one length."""
         columns = [torch.stack([own[row] for row in rows]) for own in self.places]
-        given = self.given | self.taken(rows, columns, [torch.ones_like(x) for x in columns])
+        given = {name: x for name, x in self.given.items() if name not in self.samples.lists}
+        given |= self.taken(rows, columns, [torch.ones_like(x) for x in columns])
         if allowed := given.get("prefix_allowed_tokens_fn"):
             given["prefix_allowed_tokens_fn"] = lambda number, ids: allowed(rows[number], ids)
         for name in ("negative_prompt_ids", "negative_prompt_attention_mask"):
@@ -246,7 +249,8 @@ class Prompts:
         criteria = transformers.StoppingCriteriaList(self.given.get("stopping_criteria") or [])
         criteria.append(never)
         given = self.given | {"stopping_criteria": criteria}
-        given |= {n: x for n, x in self.samples.given.items() if isinstance(given.get(n), Tensor)}
+        read = images.joined(self.samples.given)
+        given |= {name: x for name, x in read.items() if isinstance(given.get(name), Tensor)}
         given |= self._with_sound_padding()
         penalty, ids = self.option("repetition_penalty"), given.get("input_ids")
         if penalty in (None, 1) or ids is None or self.has_an_encoder:

@@ -14,6 +14,7 @@ from ..._core.transfers import send
 from .containers import Shell
 from .declaration import Declaration, MaskMeans
 from .documents import Documents
+from .images import ByPrompt
 from .inputs import Padding, Role, including_everything
 from .moves import resized, shifted
 from .trees import is_a_counter, mapped, tensors_in
@@ -128,8 +129,8 @@ class Samples:
         return Argument(name, tree, tuple(leaves))
 
     def _is_by_sample(self, name: str, value: Any, leaves: list[Any]) -> bool:
-        if self._by_sample is not None:
-            return name in self._by_sample
+        if self._by_sample is not None or isinstance(value, ByPrompt):
+            return self._by_sample is None or name in self._by_sample
         if self.terms.batch_axes is None or isinstance(value, dict) or len(value) != self.count:
             return False
         are_batches = all(isinstance(x, Tensor) and x.shape[:1] == (self.count,) for x in leaves)
@@ -180,6 +181,10 @@ class Samples:
     def is_full(self) -> bool:
         has_holes = any(mask.holes is not None for mask in self.masks.values())
         return self.lengths.count(self.widths) == self.count and not has_holes
+
+    def is_padded_throughout(self) -> bool:
+        """Whether each input has a padded axis, so that a sample can be cut to any length."""
+        return all(role.padded for role in self.roles) and not self.lists
 
     def by_size(self, rows: Sequence[int]) -> list[int]:
         """The longest first, and last those with an empty input."""

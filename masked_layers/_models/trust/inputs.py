@@ -5,6 +5,7 @@ from typing import Any
 
 from ..calls.conventions import advice_for
 from ..calls.declaration import spelled
+from ..calls.images import ByPrompt
 from ..calls.reading import UnclearError
 from ..calls.samples import Samples
 from . import readings
@@ -36,7 +37,8 @@ class InputChecks:
 
     def settled(self, samples: Samples) -> Samples:
         """Returns the samples as they are meant, or raises an `UnclearError`."""
-        has_lists = any(not samples.are_lengths(samples.given[name]) for name in samples.lists)
+        lists = [samples.given[name] for name in samples.lists]
+        has_lists = not all(isinstance(own, ByPrompt) or samples.are_lengths(own) for own in lists)
         if has_lists and not self._once("lists", samples, readings.lists_by_sample):
             samples = Samples(samples.given, samples.terms._replace(has_lists=False))
         if self._is_worked_out and len({*samples.names}) > 1 and readings.in_doubt(samples):

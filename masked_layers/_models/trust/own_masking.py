@@ -39,8 +39,9 @@ class Step(NamedTuple):
     def of(
         cls, given: Mapping[str, Any], positional: int, name: str, mask: Tensor
     ) -> "Step | None":
-        inputs = [x for own, x in given.items() if own != name and isinstance(x, Tensor)]
-        if (width := next((x.shape[1] for x in inputs if x.ndim > 1), None)) is None:
+        inputs = [x for own, x in given.items() if own not in (name, POSITIONS)]
+        shapes = [x.shape for x in inputs if isinstance(x, Tensor) and x.ndim > 1]
+        if (width := next((own[1] for own in shapes if own[0] == len(mask)), None)) is None:
             return None
         new, pattern = mask[:, -width:], [True] * min(width, 2)
         if width > 1 and not new[:, :-1].all():
@@ -58,7 +59,7 @@ class Step(NamedTuple):
             elif name == self.mask:
                 x = mask.to(like)
             elif name == POSITIONS and x is not None:
-                x = own_positions(mask)[:, -count:]
+                x = own_positions(mask)[:, -count:].expand(*x.shape[:-2], -1, -1)
             elif name == "cache_position" and x is not None:
                 x = torch.arange(mask.shape[1], device=x.device)[-count:]
             elif isinstance(x, Tensor) and x.shape[:2] == (len(like), self.width):
@@ -84,15 +85,16 @@ def _witnesses(trial: Trial, length: int, most: float) -> Samples:
     samples = Samples(given | dict.fromkeys(given.keys() & {LAST_COLUMNS}, 0), trial.prompts.terms)
     rows = (batches.witnesses(samples, samples.alive()) * 2)[:2]
     each = [samples.lengths[row] for row in rows]
+    is_text = samples.is_padded_throughout()  # or else a cut might lose an image
     if len(samples.extents) == 1:
         long = max(length - (len(trial.step.pattern) if trial.step else 0), 1)
-        is_text = all(role.padded for role in samples.roles)  # or a cut might lose an image
         each = [(long,), (min(long, 2),)] if is_text else [max(each[0], (long,)), each[1]]
     more = int(max(min(_MORE, most - length), 0))
-    batch = batches.made_of(samples, rows, each, more, trial.is_left, cycles=True)
+    batch = batches.made_of(samples, rows, each, more, trial.is_left, cycles=is_text)
     x, mask = batch.given.get(POSITIONS), batch.given[next(iter(batch.masks))]
-    has_positions = isinstance(x, Tensor) and x.ndim == 2 and batch.terms.means == "included"
-    return batch.with_values({POSITIONS: own_positions(mask)}) if has_positions else batch
+    if not (isinstance(x, Tensor) and x.shape[-2:] == getattr(mask, "shape", None)):
+        return batch
+    return batch.with_values({POSITIONS: own_positions(mask).expand_as(x)})
 
 
 def _outside_caches(result: Any) -> list[Tensor]:

@@ -30,6 +30,12 @@ def _columns(places: Tensor, length: int, width: int, gap: int) -> tuple[Tensor,
     return places[own % len(places)], ~is_padding
 
 
+def _extended(prompts: Prompts, places: Tensor, length: int) -> Tensor:
+    """A prompt is repeated to fill the length, or else its last token, lest an image's be."""
+    more = 0 if prompts.is_text() else max(length - len(places), 0)
+    return torch.cat([places, places[-1:].repeat(more)])
+
+
 def _witnesses(prompts: Prompts, length: int) -> tuple[list[int], list[Tensor], list[Tensor]]:
     """Returns their rows, and their columns and mask along each padded axis."""
     samples, order = prompts.samples, prompts.samples.by_size(prompts.samples.alive())
@@ -38,7 +44,7 @@ def _witnesses(prompts: Prompts, length: int) -> tuple[list[int], list[Tensor], 
         lengths, width = [len(places[row]) for row in rows], samples.widths[number]
         if not prompts.has_an_encoder:
             lengths = [
-                max(length - STEPS, 1),
+                max(length - STEPS, 1 if prompts.is_text() else lengths[0]),
                 min(lengths[1], 2) if prompts.is_text() else lengths[1],
             ]
             width = max(
@@ -47,7 +53,7 @@ def _witnesses(prompts: Prompts, length: int) -> tuple[list[int], list[Tensor], 
         is_left = not prompts.has_an_encoder or any(samples.extents[number].starts)
         gaps = [int(bool(samples.holed()) and n > 1) if is_left else n for n in lengths]
         each = [
-            _columns(places[row], n, width, gap)
+            _columns(_extended(prompts, places[row], n), n, width, gap)
             for row, n, gap in zip(rows, lengths, gaps, strict=True)
         ]
         columns.append(torch.stack([own for own, _ in each]))
