@@ -1,9 +1,11 @@
 """Large results on the CPU, whose page faults would take longer than writing them does."""
 
 import ctypes
+import functools
 import math
 import mmap
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,13 @@ from torch import Tensor
 from . import runtime
 
 _LARGE = 2**25  # bytes. From here on, glibc takes fresh pages for every allocation.
+
+
+@functools.cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
 
 
 def select_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -22,5 +31,5 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
     result = x.new_empty(shape)
     skipped = -result.data_ptr() % mmap.PAGESIZE
     start, size = result.data_ptr() + skipped, result.nbytes - skipped - mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    _madvise()(start, size, mmap.MADV_HUGEPAGE)
     return torch.index_select(x, 0, rows, out=result)

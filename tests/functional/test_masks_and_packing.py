@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import masked_layers as ml
+from masked_layers._functional.rows import Rows
 
 from ..operations import gradients
 
@@ -143,3 +144,10 @@ def test_unpad_sequences_takes_holes_pairs_and_the_masks_of_masked_vmap():
         ml.unpad_sequences(x, mask[:, :2])
     with pytest.raises(ValueError, match="whole rows and columns"):
         ml.unpad_sequences(x, torch.eye(3).expand(2, 3, 3), dim=(0, 1))
+
+
+def test_a_large_result_of_unpacking_is_as_a_small_one():
+    mask, rows = ml.lengths_to_mask([3, 1]), torch.randn(4, 2**21)
+    found = Rows.of(mask, rows.device).unpack(rows)
+    assert torch.equal(found[mask.flatten()], rows)
+    assert not found[~mask.flatten()].any()
