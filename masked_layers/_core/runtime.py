@@ -35,6 +35,7 @@ BOOKKEEPING |= {
 }
 BOOKKEEPING |= {"_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"}
 BOOKKEEPING |= {"_forward_hooks_always_called"}
+BOOKKEEPING |= {"tied_pointers_to_remove", "_compiled_fn"}  # which accelerate's hooks set in a call
 OUR_ENTRIES = "_masked_entries"  # in which a layer of a MaskedSequential keeps its graphs
 BOOKKEEPING |= {OUR_ENTRIES}
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "forward", "_old_forward")

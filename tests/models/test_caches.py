@@ -41,7 +41,7 @@ def test_a_returned_cache_counts_the_columns_of_each_batch(family, alone):
     for lengths, more in (([4, 4], 0), ([11, 3], 0), ([3, 3], 2), ([8, 2], 5)):
         assert_own_steps(model, stock, texts(lengths), more=more)
     cache = model(**batched(texts([9, 2]))).past_key_values
-    assert {int(layer.get_seq_length()) for layer in copy.deepcopy(cache).layers} == {9}
+    assert int(copy.deepcopy(cache).get_seq_length()) == 9
     assert ml.explain_masking(model).route == ("loop" if alone else "graph")
 
 
@@ -89,6 +89,8 @@ def test_a_model_whose_steps_alone_count_the_padding_is_refused():
 
 @pytest.mark.parametrize("how", ["training", "compiled"])
 def test_steps_of_a_model_that_is(how):
+    if how == "compiled" and torch.__version__ < "2.7":
+        pytest.skip("this torch cannot compile the stock model")
     stock = tiny("mistral", num_hidden_layers=1).train(how == "training")
     torch.compiler.reset()
     model = masked(stock) if how == "training" else torch.compile(masked(stock), backend="eager")
@@ -98,6 +100,8 @@ def test_steps_of_a_model_that_is(how):
 
 @pytest.mark.parametrize(("family", "is_taken"), [("gemma2", True), ("axk2", False)])
 def test_generate_continues_from_a_returned_cache_only_if_that_is_the_models_own(family, is_taken):
+    if not (is_taken or hasattr(transformers.cache_utils, "DynamicCompressedLayer")):
+        pytest.skip("this transformers lays each cache out by column")
     stock, prompts = tiny(family), texts([11, 4])
     model, (ids, mask) = masked(stock), batched(prompts).values()
     cache = copy.deepcopy(model(ids[:, :-1], mask[:, :-1]).past_key_values)

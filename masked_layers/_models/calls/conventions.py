@@ -130,8 +130,15 @@ def has_a_cache(given: Mapping[str, Any]) -> bool:
     return any(map(is_a_cache, given.values()))
 
 
+def is_a_filled_cache(value: Any) -> bool:
+    try:
+        return is_a_cache(value) and int(value.get_seq_length()) > 0
+    except ValueError:  # in older transformers, a cache without attention layers has no length
+        return bool(value.has_previous_state())
+
+
 def has_a_filled_cache(given: Mapping[str, Any]) -> bool:
-    return any(int(own.get_seq_length()) > 0 for own in given.values() if is_a_cache(own))
+    return any(map(is_a_filled_cache, given.values()))
 
 
 def with_finite_padding(given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._core.transfers import send
 from . import images
 from .containers import closed
-from .conventions import MASK, is_a_cache, position_limit
+from .conventions import MASK, is_a_cache, is_a_filled_cache, position_limit
 from .extents import included
 from .reading import Reader
 from .samples import Samples
@@ -110,7 +110,7 @@ class Prompts:
         return [value for value in self.given.values() if is_a_cache(value)]
 
     def filled_caches(self) -> dict[str, Any]:
-        return {n: x for n, x in self.given.items() if is_a_cache(x) and int(x.get_seq_length())}
+        return {name: own for name, own in self.given.items() if is_a_filled_cache(own)}
 
     @functools.cached_property
     def places(self) -> list[list[Tensor]]:

@@ -73,7 +73,7 @@ def only_earlier(score, b, h, query, key):
 
 def with_a_bias(x):
     bias, length = x @ x.mT.sin(), x.shape[2]
-    return attend(x, None, lambda score, b, h, q, k: score + bias[b][h][q][k] + k / length)
+    return attend(x, None, lambda score, b, h, q, k: score + bias[b, h, q, k] + k / length)
 
 
 PROGRAMS = {
