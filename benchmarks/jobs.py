@@ -2,10 +2,11 @@
 
 import multiprocessing
 import os
-import resource
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -26,6 +27,12 @@ def _seconds(device: torch.device, run: Callable[..., Any], *args: Any, **kwargs
     run(*args, **kwargs)
     torch.get_device_module(device).synchronize()
     return time.perf_counter() - start
+
+
+def _peak_memory() -> int:
+    """Linux has it in KiB. `ru_maxrss` would count what the parent process has used too."""
+    (size,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(size) * 1024
 
 
 def _language_model(device: torch.device, side: str) -> tuple[Any, Any]:
@@ -55,8 +62,7 @@ def finetune(device: torch.device, is_masked: bool) -> Figures:
     return {
         "LoRA, the first step, s": sum(times[:2]),
         "LoRA, ten steps and two evaluations, s": sum(times),
-        "LoRA, peak resident memory, GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        / 2**20,
+        "LoRA, peak resident memory, GiB": _peak_memory() / 2**30,
     }
 
 
