@@ -31,10 +31,8 @@ _AHEAD = 64  # steps that a first probe covers
 
 def _sides(mask: Tensor) -> list[bool]:
     """Returns the values of `is_left` to probe. A hole acts as padding on the right does."""
-    has_holes = (mask[:, 1:] < mask[:, :-1]).any()
-    return [
-        side for side, is_padded in ((True, not mask[:, 0].all()), (False, has_holes)) if is_padded
-    ]
+    is_padded = {True: not mask[:, 0].all(), False: (mask[:, 1:] < mask[:, :-1]).any()}
+    return [side for side in is_padded if is_padded[side]]
 
 
 def _without_memory(leaf: Any) -> Any:
@@ -44,7 +42,7 @@ def _without_memory(leaf: Any) -> Any:
     return leaf.new_zeros(()).expand_as(leaf) if leaf.ndim > 1 else leaf.clone()
 
 
-def has_a_joined_cache(given: Given) -> bool:
+def _has_a_joined_cache(given: Given) -> bool:
     return any(map(is_joined, caches_in([*given.values()])))
 
 
@@ -82,16 +80,14 @@ class Caches:
 
     def _vouched(self, given: Given, sides: list[bool], step: Step | None) -> Given | None:
         """Returns the arguments, with each sample's own positions if the model needs those."""
-        assert self._prompts is not None
-        reader, mask = self._reader, self._reader.mask_in(given)
-        length = mask.shape[1] if step else max(self._prompts.widths)
+        prompts, reader, mask = self._prompts, self._reader, self._reader.mask_in(given)
+        assert prompts is not None
+        length, is_ours = mask.shape[1] if step else max(prompts.widths), _has_a_joined_cache(given)
+        takes_last = conventions.LAST_COLUMNS in (*reader.arguments.named, *prompts.given)
         may_place = POSITIONS in reader.arguments.named or reader.arguments.has_keywords
         may_place &= reader.knows_packed_rows and not conventions.has_a_source(given)
         for places in (True, False) if may_place and mask.ndim == 2 else (False,):
-            trials = [
-                Trial(self._prompts, has_a_joined_cache(given), side, places, step)
-                for side in sides
-            ]
+            trials = [Trial(prompts, is_ours, side, places, step, takes_last) for side in sides]
             if all(self._is_enough(trial, length) for trial in trials):
                 if not places or given.get(POSITIONS) is not None:
                     return given
@@ -131,7 +127,7 @@ class Caches:
 
     def takes_joined_cache(self, given: Given) -> bool:
         """Whether the model would have made the cache that `generate` is given in the same way."""
-        if not has_a_joined_cache(given):
+        if not _has_a_joined_cache(given):
             return True
         sides = _sides(self._reader.mask_in(given).cpu() != 0)
         return self._prompts is not None and self._vouched(given, sides, None) is not None
@@ -141,13 +137,13 @@ class Caches:
         reader, mask = self._reader, self._reader.mask_in(given)
         if isinstance(mask, Tensor) and mask.ndim > 2 and mask.is_floating_point():
             raise UnsureError(conventions.PREPARED_MASK)
-        if reader.includes_all(mask):
+        if reader.includes_all(mask := mask.cpu() if isinstance(mask, Tensor) else mask):
             return given
         is_readable = reader.means == "included" and isinstance(mask, Tensor) and mask.ndim == 2
         if self._prompts is not None and is_readable and conventions.has_own_positions(mask, given):
-            on_host, has_a_source = mask.cpu() != 0, conventions.has_a_source(given)
-            step = None if has_a_source else Step.of(given, positional, reader.names[0], on_host)
-            if (step or has_a_source) and (vouched := self._vouched(given, _sides(on_host), step)):
+            mask, has_a_source = mask != 0, conventions.has_a_source(given)
+            step = None if has_a_source else Step.of(given, positional, reader.names[0], mask)
+            if (step or has_a_source) and (vouched := self._vouched(given, _sides(mask), step)):
                 return vouched
         raise self._refusal("a step that continues from a cache")
 

@@ -182,4 +182,6 @@ def has_own_positions(mask: Tensor, given: Mapping[str, Any]) -> bool:
     if positions.ndim == 3:  # along each axis of an image, which only the caller can know
         return True
     new = slice(-positions.shape[-1], None)
-    return bool(((positions == own_positions(mask)[:, new]) | (mask[:, new] == 0)).all())
+    return bool(
+        ((positions.to(mask.device) == own_positions(mask)[:, new]) | (mask[:, new] == 0)).all()
+    )

@@ -77,12 +77,15 @@ class Trial(NamedTuple):
     is_joined: bool  # whether that cache was made of single samples', and not by the model itself
     is_left: bool
     adds_positions: bool  # to a padded call that has none
-    step: Step | None = None
+    step: Step | None
+    takes_last_columns: bool  # whether the model can spare the logits of the others
 
 
 def _witnesses(trial: Trial, length: int, most: float) -> Samples:
     given = {n: x for n, x in trial.prompts.given.items() if not n.startswith(FIRST_ROW)}
-    samples = Samples(given | dict.fromkeys(given.keys() & {LAST_COLUMNS}, 0), trial.prompts.terms)
+    if trial.takes_last_columns:  # since all logits of a long text may not fit
+        given[LAST_COLUMNS] = int(trial.is_left or trial.step is not None)
+    samples = Samples(given, trial.prompts.terms)
     rows = (batches.witnesses(samples, samples.alive()) * 2)[:2]
     each = [samples.lengths[row] for row in rows]
     is_text = samples.is_padded_throughout()  # or else a cut might lose an image
@@ -119,8 +122,9 @@ class _Runs(NamedTuple):
         padded = batch.filled(batch.tensors, batch.given) | batch.others([0, 1])
         given = padded if row is None else batch.alone(row)
         result = self._call(given, batch.positional, torch.as_tensor(mask)[rows], batch.widths[0])
-        compared = tensors_in(result) if self.trial.is_joined else _outside_caches(result)
-        first, later = [x.clone() for x in compared], []
+        first, later = [] if step else _outside_caches(result), []
+        if self.trial.is_joined:  # and a step may write to them
+            first += [x.clone() for x in tensors_in(caches_in(result))]
         if step is not None and (caches := caches_in((result, given))):
             new = mask.new_tensor([[True] * len(step.pattern), step.pattern])
             mask, count = torch.cat([mask, new], 1)[rows], len(step.pattern)
