@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter, is_
-from types import MethodType
 from typing import Any
 
 import torch
@@ -29,13 +28,11 @@ form_of = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Numbers, strings, bound methods and tuples of them go by value, and all else by identity."""
+    """Numbers, strings and tuples of them go by value, and all else by identity."""
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(is_same, a, b))
-    if isinstance(a, MethodType):  # of which each lookup makes a new one
-        return a.__self__ is b.__self__ and a.__func__ is b.__func__
     return isinstance(a, (*SCALARS, torch.device)) and a == b
 
 
