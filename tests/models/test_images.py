@@ -132,7 +132,7 @@ def test_the_advice_of_an_error_works():
     stock, given, each = example("qwen2_vl", (2, 0, 1))
     with pytest.raises(RuntimeError, match="mask only the language model"):
         trained(model := masked(stock), given)
-    ml.mask_model(ml.unmask_model(model).eval().model.language_model, "attention_mask")
+    ml.mask_model(ml.unmask_model(model).eval().get_decoder(), "attention_mask")
     assert_as_alone(model, stock, given, each)
 
 

@@ -65,7 +65,7 @@ def advice_for(given: Collection[str]) -> str | None:
     if "input_ids" in given and any(name.startswith(PIXELS) for name in given):
         return (
             "To take such images, mask only the language model, as in "
-            f'mask_model(model.model.language_model, "{MASK}").'
+            f'mask_model(model.get_decoder(), "{MASK}").'
         )
     if "input_features" in given:
         return "If the model needs its padding, as Whisper does, call unmask_model on it."
