@@ -107,7 +107,13 @@ class Ledger:
 
 
 def _explain(
-    route: Route, reason: Any, lengths: Any, widths: Any, parts: Any, records: Any, skipped: float
+    route: Route,
+    reason: Any,
+    lengths: Any,
+    widths: Any,
+    parts: Any,
+    records: "Records | None",
+    skipped: float,
 ) -> Explanation:
     work, looped = 0.0, set(range(len(lengths)))
     for graph, variant, rows in parts:

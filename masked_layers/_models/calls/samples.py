@@ -129,8 +129,10 @@ class Samples:
         return Argument(name, tree, tuple(leaves))
 
     def _is_by_sample(self, name: str, value: Any, leaves: list[Any]) -> bool:
-        if self._by_sample is not None or isinstance(value, ByPrompt):
-            return self._by_sample is None or name in self._by_sample
+        if self._by_sample is not None:
+            return name in self._by_sample
+        if isinstance(value, ByPrompt):
+            return True
         if self.terms.batch_axes is None or isinstance(value, dict) or len(value) != self.count:
             return False
         are_batches = all(isinstance(x, Tensor) and x.shape[:1] == (self.count,) for x in leaves)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .state import State
 
+SHIFT = 3  # columns of padding beside a probe's long prompt, which move it within any block
 _MOST_FORMS = 16
 
 

@@ -19,11 +19,9 @@ from ..calls.trees import tensors_in
 from . import batches
 from .check import Pair, checking
 from .closeness import cropped
-from .coverage import Verdict
+from .coverage import SHIFT, Verdict
 from .reach import Reach
 from .rehearsal import Rehearsal
-
-_MORE = 3  # columns of padding beside the long prompt, which move it within any block
 
 
 class Step(NamedTuple):
@@ -92,7 +90,7 @@ def _witnesses(trial: Trial, length: int, most: float) -> Samples:
     if len(samples.extents) == 1:
         long = max(length - (len(trial.step.pattern) if trial.step else 0), 1)
         each = [(long,), (min(long, 2),)] if is_text else [max(each[0], (long,)), each[1]]
-    more = int(max(min(_MORE, most - length), 0))
+    more = int(max(min(SHIFT, most - length), 0))
     batch = batches.made_of(samples, rows, each, more, trial.is_left, cycles=is_text)
     x, mask = batch.given.get(POSITIONS), batch.given[next(iter(batch.masks))]
     if not (isinstance(x, Tensor) and x.shape[-2:] == getattr(mask, "shape", None)):

@@ -13,11 +13,10 @@ from torch import Tensor
 from ..calls.conventions import MASK, POSITIONS, own_positions
 from ..calls.prompts import Prompts
 from .check import checking
-from .coverage import Verdict
+from .coverage import SHIFT, Verdict
 from .reach import Reach
 
 STEPS = 2  # the prompt, and one from the cache
-_MORE = 3  # columns of padding beside the long prompt, which move it within any block
 
 
 def _columns(places: Tensor, length: int, width: int, gap: int) -> tuple[Tensor, Tensor]:
@@ -48,7 +47,7 @@ def _witnesses(prompts: Prompts, length: int) -> tuple[list[int], list[Tensor], 
                 min(lengths[1], 2) if prompts.is_text() else lengths[1],
             ]
             width = max(
-                min(lengths[0] + _MORE, (prompts.position_limit() or 2**62) - STEPS), *lengths
+                min(lengths[0] + SHIFT, (prompts.position_limit() or 2**62) - STEPS), *lengths
             )
         is_left = not prompts.has_an_encoder or any(samples.extents[number].starts)
         gaps = [int(bool(samples.holed()) and n > 1) if is_left else n for n in lengths]
