@@ -1,4 +1,4 @@
-"""Two habits of CPython that would take a third of the time of a capture or a check."""
+"""Two habits of CPython that can take a third of the time of a capture or a check."""
 
 import gc
 from collections.abc import Callable
